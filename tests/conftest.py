@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import workbench  # noqa: F401  (quietens TensorFlow before any test imports it)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real data sets. Without one the test skips, except in CI."""
+    folder = os.environ.get("WORKBENCH_DATA")
+    if not folder or not Path(folder).is_dir():
+        (pytest.fail if os.environ.get("WORKBENCH_FULL_TESTS") else pytest.skip)(
+            "needs real data: set WORKBENCH_DATA (see data/README.md)"
+        )
+    return Path(folder)

@@ -1,0 +1,39 @@
+"""A federated learning workbench in which one seed fixes the run.
+
+Names load on first use, so importing the package is instant and does not start TensorFlow.
+"""
+
+import importlib
+import os
+from typing import Any
+
+__version__ = "0.1.0"
+
+# TensorFlow's C++ log is noise in a notebook; its errors still arrive as exceptions.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+_MODULES = {
+    "aggregators": "aggregators",
+    "algorithms": "algorithms",
+    "data": "data",
+    "datasets": "data.datasets",
+    "models": "models",
+    "optimizers": "optimizers",
+    "views": "views",
+}
+_NAMES = {
+    "FederatedData": "data",
+}
+__all__ = sorted([*_MODULES, *_NAMES])
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    if name in _NAMES:
+        return getattr(importlib.import_module(f"{__name__}.{_NAMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

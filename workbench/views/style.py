@@ -1,0 +1,92 @@
+"""The one style that every figure shares."""
+
+import io
+from collections.abc import Iterable
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and two of Paul Tol's.
+PALETTE = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#D55E00",
+    "#CC79A7",
+    "#56B4E9",
+    "#332288",
+    "#882255",
+    "#000000",
+    "#999999",
+)
+_FAMILIES = (
+    ("xla", "while", "iterator", "reduce", "python"),
+    ("fedavg", "fedprox", "scaffold", "mimelite", "mime", "fednova", "fedadam", "fedyogi"),
+    ("mean", "median", "trimmedmean", "krum", "robust"),
+    ("train", "test"),
+)
+_FIXED = {name: PALETTE[i] for family in _FAMILIES for i, name in enumerate(family)}
+_FIXED |= {"fedsgd": "#999933", "pooled": PALETTE[8], "localonly": PALETTE[9]}
+
+
+def _fixed(name: object) -> str | None:
+    return _FIXED.get("".join(filter(str.isalnum, str(name).lower())))
+
+
+def color(name: object, among: Iterable[object] = ()) -> str:
+    """The colour of a series in a figure whose series are `among`.
+
+    A loop, algorithm or aggregator has the same colour everywhere; other names take the rest.
+    """
+    names = list(dict.fromkeys([*among, name]))
+    taken = {_fixed(other) for other in names}
+    free = [c for c in PALETTE if c not in taken] or list(PALETTE)
+    others = [other for other in names if _fixed(other) is None]
+    return _fixed(name) or free[others.index(name) % len(free)]
+
+
+def plain(text: object) -> str:
+    """A user's text, escaped so that matplotlib does not read it as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def legend(ax: Axes, **options: Any) -> None:
+    """Adds a legend that also shows labels with a leading underscore."""
+    handles = [*ax.lines, *ax.collections, *ax.containers]
+    named = [h for h in handles if not str(h.get_label()).startswith(("_child", "_no", "_cont"))]
+    labels = ["\u200b" + str(h.get_label()) for h in named]
+    ax.legend(named, labels, **{"frameon": False, "fontsize": "small", **options})
+
+
+class Picture(Figure):
+    """A figure that a notebook shows once, as a cell's value, without pyplot's global state."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=90)
+        return buffer.getvalue()
+
+
+def figure(
+    columns: int = 1, rows: int = 1, size: tuple[float, float] = (4.6, 3.3), **options: Any
+) -> tuple[Picture, Any]:
+    """A figure and its axes, as `pyplot.subplots` gives them; `size` is that of one panel.
+
+    The background is opaque white, so that it reads in a dark theme too.
+    """
+    picture = Picture((size[0] * columns, size[1] * rows), layout="constrained", facecolor="white")
+    axes = picture.subplots(rows, columns, **options)
+    for ax in picture.axes:
+        ax.set_prop_cycle(color=PALETTE)
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.grid(alpha=0.25)
+        ax.set_axisbelow(True)
+    return picture, axes
+
+
+def show(picture: Figure) -> None:
+    """Displays a figure from inside a function or a loop."""
+    from IPython.display import display
+
+    display(picture)
