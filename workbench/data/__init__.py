@@ -1,0 +1,19 @@
+"""Federated data: build it, read it, partition it and split it."""
+
+from workbench.data.federated import FederatedData, from_clients, from_fn
+from workbench.data.ids import ClientId, sorted_ids
+from workbench.data.partitions import dirichlet, iid, quantity_skew, shards
+from workbench.data.splits import split
+
+__all__ = [
+    "ClientId",
+    "FederatedData",
+    "dirichlet",
+    "from_clients",
+    "from_fn",
+    "iid",
+    "quantity_skew",
+    "shards",
+    "sorted_ids",
+    "split",
+]

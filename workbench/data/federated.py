@@ -1,0 +1,231 @@
+"""`FederatedData`: examples grouped by client."""
+
+import hashlib
+import html
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.data.checks import check_whole
+from workbench.data.examples import (
+    Examples,
+    Layout,
+    as_examples,
+    concatenate,
+    named_arrays,
+    num_rows,
+)
+from workbench.data.ids import ClientId, as_id, ids_as_text, sorted_ids
+
+__all__ = ["ClientId", "FederatedData", "from_clients", "from_fn", "sorted_ids"]
+
+
+class FederatedData:
+    """Examples grouped by client. Build one with `from_clients`, a reader or a partition.
+
+    `data[id]` is `(x, y)` or `(x, y, sample_weight)`: read-only NumPy arrays, or nests of them,
+    with the same structure, row shapes and dtypes for every client.
+
+    Attributes:
+        client_ids: The ids in canonical order: ints by value, then strs.
+        on_demand: Whether each `data[id]` loads the client afresh (see `from_fn`).
+        feature_names: The name of each column of `x`, where it came from a table.
+        label_names: What each class stands for, where labels were encoded: `label_names[y]`.
+        categories: The levels of each one-hot encoded column, in the order of their features.
+    """
+
+    def __init__(
+        self,
+        client_ids: Iterable[ClientId],
+        load_fn: Callable[[Any], Any],
+        *,
+        on_demand: bool = False,
+        version: str | int | None = None,
+        feature_names: Iterable[str] = (),
+        label_names: Iterable[Any] = (),
+        categories: Mapping[str, Iterable[Any]] | None = None,
+    ) -> None:
+        self.client_ids: Sequence[ClientId] = sorted_ids(client_ids)
+        if not self.client_ids:
+            raise ValueError("Federated data needs at least one client, and none was given.")
+        self.on_demand = on_demand
+        self.version = version
+        self.feature_names = tuple(feature_names)
+        self.label_names = tuple(label_names)
+        self.categories = {name: tuple(levels) for name, levels in (categories or {}).items()}
+        ids = self.client_ids
+        self._members = ids if isinstance(ids, range) else frozenset(ids)
+        self._layout: Layout | None = None
+        self._load_fn = load_fn
+        if not on_demand:
+            clients = {client: self._load(client) for client in ids}
+            layout = self._layout = self._layout or Layout.of(clients[ids[0]], ids[0])
+            empty = {c: layout.conform(v, c) for c, v in clients.items() if num_rows(v) == 0}
+            self._load_fn = (clients | empty).__getitem__
+
+    def _load(self, client: ClientId) -> Examples:
+        try:
+            loaded = self._load_fn(client)
+        except Exception as error:
+            if self.on_demand:
+                error.add_note(f"Raised while loading client {client!r}.")
+            raise
+        examples = as_examples(loaded, f"Client {client!r}")
+        if self._layout is None and num_rows(examples):
+            self._layout = Layout.of(examples, client)
+        return self._layout.conform(examples, client) if self._layout else examples
+
+    def __len__(self) -> int:
+        return len(self.client_ids)
+
+    def __iter__(self) -> Iterator[ClientId]:
+        return iter(self.client_ids)
+
+    def __contains__(self, client: object) -> bool:
+        try:
+            client = as_id(client)
+        except TypeError:
+            return False
+        if isinstance(self._members, range) and isinstance(client, str):
+            return False  # A range would compare the str with each of its numbers.
+        return client in self._members
+
+    def __getitem__(self, client: ClientId) -> Examples:
+        client = self._known(client)
+        return self._load(client) if self.on_demand else self._load_fn(client)
+
+    def _known(self, client: ClientId) -> ClientId:
+        if as_id(client) not in self:
+            raise KeyError(f"There is no client {client!r}. The ids are {self._some_ids()}.")
+        return as_id(client)
+
+    @property
+    def sizes(self) -> pd.Series:
+        """The number of examples of each client, by id. Loads every on-demand client."""
+        index = pd.Index(list(self.client_ids), name="client")
+        return pd.Series([num_rows(self[c]) for c in self], index, name="num_examples")
+
+    def pooled(self) -> Examples:
+        """All examples as one `(x, y)` or `(x, y, sample_weight)`, clients in canonical order."""
+        clients = [self[client] for client in self]
+        return concatenate([examples for examples in clients if num_rows(examples)] or clients[:1])
+
+    def select(self, client_ids: Iterable[ClientId]) -> "FederatedData":
+        """The same data with only these clients. Nothing is copied or loaded."""
+        ids = sorted_ids(client_ids)
+        for client in ids:
+            self._known(client)
+        return derive(self, ids, self._load_fn, self.version)
+
+    def digest(self) -> str:
+        """A hash of the ids and the content; for on-demand data, of the ids and `version`."""
+        state = hashlib.sha256(ids_as_text(self.client_ids).encode())
+        if self.on_demand:
+            state.update(f" version {self.version!a}".encode())
+            return state.hexdigest()[:32]
+        for client in self:
+            for name, array in named_arrays(self[client]):
+                state.update(ascii((name, array.dtype.name, array.shape)).encode())
+                state.update(_content(array))
+        return state.hexdigest()[:32]
+
+    def plot(self, max_clients: int = 100) -> Any:
+        """A figure of each client's size and mix of labels, for up to `max_clients` clients."""
+        from workbench.views.data import plot_clients
+
+        check_whole("max_clients", max_clients, 1)
+        return plot_clients(self, max_clients)
+
+    def _some_ids(self) -> str:
+        more = f", ..., {self.client_ids[-1]!r}" if len(self) > 5 else ""
+        return ", ".join(map(repr, self.client_ids[: 4 if more else 5])) + more
+
+    def _facts(self) -> dict[str, str]:
+        facts = {"clients": f"{len(self):,} ({self._some_ids()})"}
+        if self.on_demand:
+            facts["examples"] = f"loaded on demand, version {self.version!r}"
+        else:
+            sizes = self.sizes
+            facts["examples"] = f"{sizes.sum():,} ({sizes.min():,} to {sizes.max():,} a client)"
+        return {**facts, **(self._layout.describe() if self._layout else {})}
+
+    def __repr__(self) -> str:
+        return f"FederatedData({'; '.join(f'{k}: {v}' for k, v in self._facts().items())})"
+
+    def _repr_html_(self) -> str:
+        facts = self._facts()
+        for title, names in ("features", self.feature_names), ("labels", self.label_names):
+            if names:
+                more = f", ... ({len(names):,} in all)" if len(names) > 16 else ""
+                facts[title] = ", ".join(map(repr, names[:16])) + more
+        left = 'style="text-align: left"'
+        rows = "".join(
+            f"<tr><th {left}>{html.escape(key)}</th><td {left}>{html.escape(value)}</td></tr>"
+            for key, value in facts.items()
+        )
+        no_maths = 'class="tex2jax_ignore mathjax_ignore"'
+        return f"<table {no_maths}><caption {left}>FederatedData</caption>{rows}</table>"
+
+
+def _content(array: np.ndarray) -> Any:
+    if array.dtype == object:
+        return ascii([str(v) if isinstance(v, str) else bytes(v) for v in array.flat]).encode()
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def derive(
+    source: FederatedData,
+    client_ids: Iterable[ClientId],
+    load_fn: Callable[[Any], Any],
+    version: str | int | None,
+) -> FederatedData:
+    """Other clients or rows, with the names of `source` and loaded as it is."""
+    return FederatedData(
+        client_ids, load_fn, on_demand=source.on_demand, version=version, **names_of(source)
+    )
+
+
+def names_of(data: Any) -> dict[str, Any]:
+    """The feature names, label names and categories, as keywords for `FederatedData`."""
+    if not isinstance(data, FederatedData):
+        return {}
+    return {key: getattr(data, key) for key in ("feature_names", "label_names", "categories")}
+
+
+def from_clients(clients: Mapping[Any, Any]) -> FederatedData:
+    """Federated data from `{id: (x, y)}` or `{id: (x, y, sample_weight)}`.
+
+    The arrays are viewed, not copied, so do not change them while the data is in use.
+    """
+    if not isinstance(clients, Mapping):
+        raise TypeError(
+            f"from_clients takes a dict {{id: (x, y)}}, not a {type(clients).__name__}. For a list "
+            "of clients pass dict(enumerate(clients)); to divide one (x, y) use wb.data.iid."
+        )
+    return FederatedData(clients, clients.__getitem__)
+
+
+def from_fn(
+    client_ids: Iterable[ClientId] | int,
+    load_fn: Callable[[Any], Any],
+    *,
+    version: str | int | None = None,
+) -> FederatedData:
+    """A population whose clients are loaded when needed, by `load_fn(id) -> (x, y)`.
+
+    Args:
+        client_ids: The ids, or a count `n` for the ids 0 to n - 1.
+        load_fn: Gives the same examples whenever it gets the same id. Nothing is cached.
+        version: Stands for the content. Change it when the data changes, so that a checkpoint
+            made from the old data is refused.
+    """
+    if not isinstance(client_ids, Iterable):
+        check_whole("The number of clients", client_ids, 1)
+        client_ids = range(client_ids)
+    if not callable(load_fn):
+        raise TypeError(f"load_fn must be a function from an id to (x, y), not {load_fn!r:.60}.")
+    if not isinstance(version, str | int | None):
+        raise TypeError(f"version must be a str or an int, not {version!r:.60}.")
+    return FederatedData(client_ids, load_fn, on_demand=True, version=version)

@@ -1,0 +1,130 @@
+"""Ways to divide one data set among clients 0 to n - 1. Each row is used exactly once.
+
+`data` is `(x, y)`, `(x, y, sample_weight)` or a `FederatedData`, which is pooled first.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.data.checks import check_positive, check_whole
+from workbench.data.examples import Examples, as_examples, class_labels, num_rows, take
+from workbench.data.federated import FederatedData, names_of
+
+
+def iid(data: Any, num_clients: int, seed: int = 0) -> FederatedData:
+    """Shuffles the rows and deals them out; sizes differ by at most one."""
+    examples, rng = _start(data, num_clients, seed, min_size=1)
+    return _clients(
+        data, examples, np.array_split(rng.permutation(num_rows(examples)), num_clients)
+    )
+
+
+def dirichlet(
+    data: Any, num_clients: int, alpha: float, seed: int = 0, min_size: int = 1, *, by: Any = None
+) -> FederatedData:
+    """Label skew: each class is divided among the clients in shares drawn from Dirichlet(alpha).
+
+    A small `alpha` gives each class to few clients, and a large one approaches `iid`. A client
+    left with fewer than `min_size` rows takes the rest from the largest, so nothing is drawn
+    twice. `by` gives a group for each row, to use in place of the label.
+    """
+    examples, rng = _start(data, num_clients, seed, min_size)
+    classes = _classes(examples, by)
+    order = _by_class(classes, rng)
+    draws = [_draw_counts(rows, num_clients, alpha, rng) for rows in np.bincount(classes)]
+    counts = np.stack(draws)
+    _fill_small_clients(counts, min_size)
+    owners = np.empty(len(classes), int)
+    owners[order] = np.repeat(np.tile(np.arange(num_clients), len(counts)), counts.ravel())
+    rows = np.split(_by_class(owners, rng), counts.sum(axis=0).cumsum()[:-1])
+    return _clients(data, examples, rows)
+
+
+def shards(
+    data: Any, num_clients: int, shards_per_client: int = 2, seed: int = 0, *, by: Any = None
+) -> FederatedData:
+    """McMahan et al.'s split: sort by label, cut into equal shards and deal out the shards.
+
+    A shard that straddles a boundary holds two labels. `by` is as in `dirichlet`.
+    """
+    check_whole("shards_per_client", shards_per_client, 1)
+    examples, rng = _start(data, num_clients, seed, shards_per_client, "shards_per_client")
+    order = _by_class(_classes(examples, by), rng)
+    pieces = np.array_split(order, num_clients * shards_per_client)
+    hands = rng.permutation(len(pieces)).reshape(num_clients, shards_per_client)
+    rows = [rng.permutation(np.concatenate([pieces[i] for i in hand])) for hand in hands]
+    return _clients(data, examples, rows)
+
+
+def quantity_skew(
+    data: Any, num_clients: int, alpha: float = 0.5, seed: int = 0, min_size: int = 1
+) -> FederatedData:
+    """Clients alike in labels but not in size: `min_size` rows and a Dirichlet(alpha) share."""
+    examples, rng = _start(data, num_clients, seed, min_size)
+    total = num_rows(examples)
+    sizes = min_size + _draw_counts(total - num_clients * min_size, num_clients, alpha, rng)
+    return _clients(data, examples, np.split(rng.permutation(total), sizes.cumsum()[:-1]))
+
+
+def _start(
+    data: Any, num_clients: int, seed: int, min_size: int, option: str = "min_size"
+) -> tuple[Examples, np.random.Generator]:
+    check_whole("num_clients", num_clients, 1)
+    check_whole("seed", seed, 0)
+    check_whole(option, min_size, 0)
+    examples = data.pooled() if isinstance(data, FederatedData) else as_examples(data, "data")
+    total, needed = num_rows(examples), int(num_clients) * int(min_size)
+    if total == 0:
+        raise ValueError("data has no rows to divide.")
+    if total < needed:
+        other = f", or {option}={total // num_clients}" if total >= num_clients else ""
+        raise ValueError(
+            f"{num_clients:,} clients with at least {min_size:,} rows each need {needed:,} rows, "
+            f"but there are {total:,}. Use at most num_clients={total // min_size}{other}."
+        )
+    return examples, np.random.default_rng(seed)
+
+
+def _clients(data: Any, examples: Examples, rows: Sequence[np.ndarray]) -> FederatedData:
+    return FederatedData(range(len(rows)), lambda i: take(examples, rows[i]), **names_of(data))
+
+
+def _classes(examples: Examples, by: Any) -> np.ndarray:
+    """Each row's class, numbered from 0."""
+    labels = class_labels(examples[1] if by is None else np.asarray(by))
+    if labels is None or len(labels) != num_rows(examples):
+        raise ValueError(
+            f"This partition needs one class for each of the {num_rows(examples):,} rows, which "
+            f"{'y' if by is None else 'by'} does not give. Pass by=, an array of whole numbers or "
+            "text: for example one of several outputs, or pd.qcut(y, 5, labels=False)."
+        )
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def _by_class(classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The row numbers, sorted by class and shuffled within each class."""
+    order = rng.permutation(len(classes))
+    return order[np.argsort(classes[order], kind="stable")]
+
+
+def _draw_counts(total: int, parts: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
+    """Whole numbers that add up to `total`, in Dirichlet shares rounded without bias."""
+    check_positive("alpha", alpha)
+    # Beyond these bounds the shares no longer change, and the sampler under- or overflows.
+    shares = rng.dirichlet(np.full(parts, np.clip(float(alpha), 1e-12, 1e12)))
+    cuts = np.minimum(np.floor(shares.cumsum()[:-1] * total + rng.random()), total)
+    return np.diff(cuts.astype(int), prepend=0, append=total)
+
+
+def _fill_small_clients(counts: np.ndarray, min_size: int) -> None:
+    """Moves rows in `counts[class, client]` from the largest clients to those that are short."""
+    sizes = counts.sum(axis=0)
+    for client in np.flatnonzero(sizes < min_size):
+        while sizes[client] < min_size:
+            donor = sizes.argmax()
+            label = counts[:, donor].argmax()
+            moved = min(min_size - sizes[client], sizes[donor] - min_size, counts[label, donor])
+            counts[label, [donor, client]] += -moved, moved
+            sizes[[donor, client]] += -moved, moved
