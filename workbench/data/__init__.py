@@ -3,6 +3,9 @@
 from workbench.data.federated import FederatedData, from_clients, from_fn
 from workbench.data.ids import ClientId, sorted_ids
 from workbench.data.partitions import dirichlet, iid, quantity_skew, shards
+from workbench.data.readers.leaf import from_leaf
+from workbench.data.readers.tabular import from_csv, from_dataframe
+from workbench.data.readers.tff import from_tff
 from workbench.data.splits import split
 
 __all__ = [
@@ -10,7 +13,11 @@ __all__ = [
     "FederatedData",
     "dirichlet",
     "from_clients",
+    "from_csv",
+    "from_dataframe",
     "from_fn",
+    "from_leaf",
+    "from_tff",
     "iid",
     "quantity_skew",
     "shards",

@@ -33,7 +33,7 @@ def plot_clients(data: FederatedData, max_clients: int) -> Figure:
     top.set_ylabel("examples")
     top.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     sample = f"{len(shown):,} of " if len(shown) < len(data) else ""
-    top.set_title(f"{sample}{len(data):,} clients, {sizes.sum():,} examples", loc="left")
+    top.set_title(f"{sample}{len(data):,} clients with {sizes.sum():,} examples", loc="left")
     for ax in picture.axes:
         ax.grid(False, axis="x")
     _name_clients(bottom, shown)
@@ -67,7 +67,6 @@ def _draw_shares(ax: Axes, shares: pd.DataFrame) -> None:
     ax.set(ylabel="share of examples", ylim=(0, 1))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     legend(ax, title="label", loc="lower left", bbox_to_anchor=(1, -0.04), reverse=True)
-    ax.get_figure().get_layout_engine().set(hspace=0.04)  # type: ignore[union-attr,call-arg]
 
 
 def _name_clients(ax: Axes, data: FederatedData) -> None:

@@ -1,0 +1,145 @@
+"""One column as numbers or as categories. Whatever could be either is refused."""
+
+import numbers
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.data.readers.table import Table, listing
+
+MAX_CATEGORIES = 100
+_NOT_KNOWN = {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "\\n"}
+_NO_NUMBER = {"none", "-", "--", "\u2013", "\u2014", "."}  # Among text, these may be categories.
+_NUMBER_LIKE = re.compile(
+    r"[-+(<>\u2212]?(?:[$€£¥]|[A-Z]{3}\s)?\s?[-+]?[.,]?\d[\d.,'\s]*(?:[eE][-+]?\d+)?"
+    r"(?:\s?[%$€£¥°)-]|\s[a-zA-Z/°]{1,6})?"
+)
+_DATE_LIKE = re.compile(
+    r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}(?:[ T].*)?|\d{1,2}:\d\d.*|\d{1,2}[- ]\w{3,9}[- ]\d{2,4}"
+)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real | np.bool_ | Decimal)
+
+
+def is_plain_numeric(column: pd.Series) -> bool:
+    return column.dtype.kind in "biuf"
+
+
+def find_missing(column: pd.Series, literal: bool, levels: Sequence[Any] = ()) -> pd.Series:
+    """Which cells are blank or say so. In a `literal` column, or as a level, "NA" is a name."""
+    if is_plain_numeric(column):
+        return column.isna()
+    distinct = column.dropna().unique()
+    words = set() if literal else _NOT_KNOWN
+    if not literal and any(map(is_number, distinct)):
+        words = words | _NO_NUMBER
+    words = words | {""}
+    marks = [v for v in distinct if isinstance(v, str) and v.strip().lower() in words]
+    return column.isna() | column.isin([mark for mark in marks if mark not in levels])
+
+
+def holds_text(table: Table, name: Any) -> bool:
+    """Whether the column is text, as opposed to numbers. It may not be both."""
+    column = table.frame[name].dropna()
+    if is_plain_numeric(column) or column.empty:
+        return False
+    column = column.astype(object)
+    text = column.map(lambda value: isinstance(value, str))
+    number = column.map(is_number)
+    if not (text | number).all():
+        raise ValueError(
+            f"{table.cell(name, (text | number).idxmin())}, which is neither a number nor text. "
+            f"Convert the column, or pass ignore=[{name!r}]."
+        )
+    if text.any() and number.any():
+        odd, rest = (text, "numbers") if text.sum() <= number.sum() else (number, "text")
+        raise ValueError(
+            f"{table.cell(name, odd.idxmax())}, among {rest} ({odd.sum():,} of {len(odd):,} cells "
+            f"differ). Correct it, or if the values are codes pass categorical=[{name!r}]."
+        )
+    return bool(text.any())
+
+
+def as_numbers(table: Table, name: Any) -> np.ndarray:
+    """Float64 values that also fit float32; a missing one is NaN."""
+    column = table.frame[name]
+    if holds_text(table, name):
+        raise ValueError(f"{table.cell(name, column.first_valid_index())}, but must hold numbers.")
+    values = column.to_numpy(float, na_value=np.nan)
+    too_large = np.abs(values) > np.finfo(np.float32).max
+    if too_large.any():
+        raise ValueError(
+            f"{table.cell(name, column.index[too_large.argmax()])}, which is not a finite float32. "
+            "Correct or rescale it."
+        )
+    return values
+
+
+def sorted_levels(values: Any) -> list[Any]:
+    """Distinct values in order, with "2" before "10"."""
+
+    def order(value: Any) -> tuple[bool, float, str]:
+        numeric = is_number(value) or re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", str(value))
+        return not numeric, float(value) if numeric else 0, str(value)
+
+    return sorted(set(values), key=order)
+
+
+def levels_of(table: Table, name: Any, declared: bool, is_label: bool = False) -> list[Any]:
+    """A column's categories. Unless the user declared it, it has to look like categories."""
+    column = table.frame[name]
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.cat.categories.tolist()
+    levels = sorted_levels(column.tolist())
+    if declared:
+        return levels
+    cure = f"pass categorical=[{name!r}] to keep each value as a category"
+    cure += "." if is_label else f", or ignore=[{name!r}] to leave the column out."
+    for pattern, looks in (_DATE_LIKE, "dates or times"), (_NUMBER_LIKE, "numbers or codes"):
+        if all(pattern.fullmatch(level.strip()) for level in levels):
+            raise ValueError(
+                f"{table.cell(name, column.index[0])}: text that looks like {looks}. Make it "
+                f"plain numbers (no unit, no leading zero), or {cure}"
+            )
+    all_differ = len(levels) == len(column) >= 20
+    if all_differ or (len(levels) > MAX_CATEGORIES and not is_label):
+        raise ValueError(
+            f"Column {name!r} has {len(levels):,} different texts in {len(column):,} rows "
+            f"({listing(levels, 3)}), so it looks like ids or free text. Either {cure}"
+        )
+    spellings: dict[str, str] = {}
+    for level in levels:
+        other = spellings.setdefault(" ".join(level.casefold().split()), level)
+        if other != level:
+            rare, usual = sorted((other, level), key=lambda text: (column == text).sum())
+            raise ValueError(
+                f"{table.cell(name, (column == rare).idxmax())} and {usual!r} elsewhere. "
+                f"Spell them alike, or {cure}"
+            )
+    return levels
+
+
+def as_codes(table: Table, name: Any, levels: Sequence[Any]) -> np.ndarray:
+    """Each cell's position in `levels`. The number 2 and the text "2" are the same level."""
+    column = table.frame[name]
+    positions = {str(level): i for i, level in enumerate(levels)}
+    positions |= {level: i for i, level in enumerate(levels)}
+    codes = [positions.get(value, positions.get(str(value), -1)) for value in column.tolist()]
+    if -1 in codes:
+        raise ValueError(
+            f"{table.cell(name, column.index[codes.index(-1)])}, which the data given as like= "
+            f"does not have; it has {listing(levels)}. Correct it, or read both as one table."
+        )
+    return np.array(codes, np.int32)
+
+
+def as_targets(values: np.ndarray) -> np.ndarray:
+    """Numeric labels with their values kept: int32 if all are whole, and otherwise float32."""
+    whole = (np.abs(values) < 2**31).all() and (values == np.round(values)).all()
+    return values.astype(np.int32 if whole else np.float32)

@@ -1,0 +1,156 @@
+"""LEAF's JSON format: `users`, `num_samples`, and `user_data` with `x` and `y` for each user."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.data.federated import FederatedData
+from workbench.data.readers.columns import as_targets, sorted_levels
+from workbench.data.readers.files import PathLike, check_size, existing, files_in, read_text
+from workbench.data.readers.table import listing
+
+MAX_FILE_BYTES = 2**30
+_NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean")
+
+
+def from_leaf(path: PathLike, *, like: FederatedData | None = None) -> FederatedData:
+    """Federated data from a LEAF file, or from all the `.json` files of a folder.
+
+    `x` is float32, or int32 if written without fractions, or text. Whole labels are int32, even
+    if written as 4.0. Text labels are encoded and kept in `label_names`; `like=train` gives a
+    test set the same codes. The limit is 1 GiB a file.
+    """
+    if like is not None and not isinstance(like, FederatedData):
+        raise TypeError("like= takes the FederatedData that was read from the other split.")
+    paths = files_in(existing(path), (".json",))
+    for file in paths:
+        cure = "Divide its users among several files, or load them on demand with from_fn."
+        check_size(file.name, file.stat().st_size, MAX_FILE_BYTES, cure)
+    xs, ys = {}, {}
+    origins: dict[str, Path] = {}
+    for file in paths:
+        for user, (x, y) in _read_file(file).items():
+            if origins.setdefault(user, file) != file:
+                raise ValueError(
+                    f"User {user!r} is in both {origins[user].name} and {file.name}. "
+                    "Keep each split in a folder of its own, with each user in one file."
+                )
+            xs[user], ys[user] = x, y
+    if not xs:
+        raise ValueError(f"{path} lists no users.")
+    if not _all_text(xs, "x"):
+        whole = all(x.dtype == np.int32 for x in xs.values() if x.size)
+        xs = {
+            user: x.astype(np.int32 if whole else np.float32, copy=False) for user, x in xs.items()
+        }
+    ys, label_names = _labels(ys, like)
+    return FederatedData(xs, lambda user: (xs[user], ys[user]), label_names=label_names)
+
+
+def _read_file(path: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    content = _parse(path)
+    shapes = {"users": list, "num_samples": list, "user_data": dict}
+    for key, kind in shapes.items():
+        if not isinstance(content, dict) or not isinstance(content.get(key), kind):
+            raise ValueError(
+                f"{path.name} is not in LEAF's format: it has no {kind.__name__} {key!r}. It needs "
+                "an object with 'users', 'num_samples' and 'user_data'."
+            )
+    users, counts, data = (
+        list(map(str, content["users"])),
+        content["num_samples"],
+        content["user_data"],
+    )
+    unmatched = (Counter(users) - Counter(data.keys())) + (Counter(data.keys()) - Counter(users))
+    if unmatched:
+        raise ValueError(
+            f"In {path.name}, 'users' and 'user_data' disagree about {listing(unmatched, 5)}. "
+            "Each user must be in both, once."
+        )
+    if len(counts) != len(users):
+        raise ValueError(f"{path.name} has {len(users)} 'users' but {len(counts)} 'num_samples'.")
+    clients = {}
+    for user, count in zip(users, counts, strict=True):
+        record, owner = data.pop(user), f"User {user!r} in {path.name}"
+        for key in "xy":
+            if not isinstance(record, dict) or not isinstance(record.get(key), list):
+                raise ValueError(f"{owner} has no list {key!r}.")
+            if len(record[key]) != count:
+                raise ValueError(
+                    f"{owner} has {len(record[key])} rows of {key}, but 'num_samples' says "
+                    f"{count!r}. The file is damaged or was edited; make them agree."
+                )
+        clients[user] = _array(record["x"], owner, "x"), _array(record["y"], owner, "y")
+    return clients
+
+
+def _parse(path: Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise ValueError(f"{path.name} has the key {key!r} twice in one object; keep one.")
+        return found
+
+    try:
+        return json.loads(read_text(path), object_pairs_hook=without_repeats)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(
+            f"{path.name} is not valid JSON ({error}). It is cut short or is another kind of file."
+        ) from None
+
+
+def _array(rows: list[Any], owner: str, key: str) -> np.ndarray:
+    cells = np.array(rows, dtype=object)
+    kind = pd.api.types.infer_dtype(cells.ravel(), skipna=False)
+    if kind == "string":
+        return cells
+    if kind in _NUMBERS or not cells.size:
+        if (np.abs(cells.ravel()) <= float(np.finfo(np.float32).max)).all():
+            values = cells.astype(float)
+            whole = kind in ("integer", "boolean") or key == "y"
+            return as_targets(values) if whole else values.astype(np.float32)
+        row = np.argwhere(~(np.abs(cells) <= float(np.finfo(np.float32).max)))[0, 0]
+        raise ValueError(f"{owner} has a number that is not finite in row {row} of {key}.")
+    text = isinstance(cells.flat[0], str)
+    for position, value in np.ndenumerate(cells):
+        if isinstance(value, list | dict):
+            raise ValueError(
+                f"{owner} has rows of {key} that differ in length or are objects. "
+                "Read and pad them yourself, and use from_clients."
+            )
+        if value is None or isinstance(value, str) != text:
+            problem = (
+                "a missing value" if value is None else f"text mixed with numbers ({value!r:.40})"
+            )
+            column = "".join(f"[{i}]" for i in position[1:])
+            raise ValueError(f"{owner} has {problem} in row {position[0]} of {key}{column}.")
+    return cells.astype(np.float32)
+
+
+def _all_text(arrays: dict[str, np.ndarray], key: str) -> bool:
+    kinds = {array.dtype == object: user for user, array in arrays.items() if array.size}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"User {kinds[True]!r} has text for {key}, but user {kinds[False]!r} has numbers."
+        )
+    return True in kinds
+
+
+def _labels(ys: dict[str, np.ndarray], like: FederatedData | None) -> tuple[dict, list[str]]:
+    if not _all_text(ys, "y"):
+        whole = all(y.dtype == np.int32 for y in ys.values())
+        return {user: y.astype(np.int32 if whole else np.float32) for user, y in ys.items()}, []
+    names = sorted_levels(label for y in ys.values() for label in y.flat)
+    if like is not None:
+        if unknown := [name for name in names if name not in like.label_names]:
+            raise ValueError(
+                f"The data given as like= does not have the labels {listing(unknown)}. "
+                "Read the split that has every label first."
+            )
+        names = list(like.label_names)
+    encode = np.vectorize({name: code for code, name in enumerate(names)}.get, otypes=[np.int32])
+    return {user: encode(y) for user, y in ys.items()}, names

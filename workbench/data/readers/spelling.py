@@ -1,0 +1,93 @@
+"""Numbers as people write them: 1,234.5 and 1.234,5 and 1 234,5."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.data.readers.table import Table
+
+_TRUTH = {"true": 1.0, "false": 0.0}
+_GROUPS = {".": ", '\u2019\u00a0\u202f", ",": ". '\u2019\u00a0\u202f"}
+_PATTERNS = {
+    # A leading zero, as in 007, marks a code and not a number.
+    mark: re.compile(
+        rf"[-+\u2212]?(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+)(?:[{mark}]\d*)?"
+        rf"|[{mark}]\d+)(?:[eE][-+]?\d+)?",
+        re.ASCII,
+    )
+    for mark, groups in _GROUPS.items()
+}
+_PLAIN = {
+    mark: str.maketrans({**dict.fromkeys(groups), mark: ".", "\u2212": "-"})
+    for mark, groups in _GROUPS.items()
+}
+
+
+def parse_numbers(texts: Iterable[str], mark: str) -> np.ndarray:
+    """Each text's value with `mark` as the decimal mark, or NaN."""
+    matches, plain = _PATTERNS[mark].fullmatch, _PLAIN[mark]
+    return np.array(
+        [float(t.translate(plain)) if matches(t) else _TRUTH.get(t.lower(), np.nan) for t in texts]
+    )
+
+
+def with_numbers(
+    table: Table, columns: Iterable[Any], decimal: str | None, delimiter: str
+) -> pd.DataFrame:
+    """The table with every cell of these columns that spells a number replaced by the number.
+
+    1,234 can be read in two ways. The other cells of its column decide, then the other columns.
+    """
+    readings = {name: _Readings(table, name) for name in columns}
+    marks = {name: decimal or reading.evident_mark() for name, reading in readings.items()}
+    evident = set(marks.values()) - {None}
+    frame = table.frame.copy()
+    for name, reading in readings.items():
+        mark = marks[name] or (next(iter(evident)) if len(evident) == 1 else None)
+        frame[name] = reading.cells(mark or reading.usual_mark(delimiter))
+    return frame
+
+
+class _Readings:
+    """One column's distinct texts, read with a decimal point and with a decimal comma."""
+
+    def __init__(self, table: Table, name: Any) -> None:
+        self.table, self.name = table, name
+        self.codes, self.texts = pd.factorize(table.frame[name].to_numpy())
+        self.values = {mark: parse_numbers(self.texts.tolist(), mark) for mark in ".,"}
+
+    def _first(self, among: np.ndarray) -> str:
+        return self.table.cell(self.name, int(among[self.codes].argmax()))
+
+    def evident_mark(self) -> str | None:
+        point, comma = (~np.isnan(self.values[mark]) for mark in ".,")
+        only_point, only_comma = point & ~comma, comma & ~point
+        if only_point.any() and only_comma.any():
+            raise ValueError(
+                f"Decimal points and decimal commas are mixed. {self._first(only_point)}. "
+                f"{self._first(only_comma)}. Write them all one way, or if they are not numbers "
+                f"pass categorical=[{self.name!r}]."
+            )
+        return "." if only_point.any() else "," if only_comma.any() else None
+
+    def usual_mark(self, delimiter: str) -> str:
+        """The point, where it makes no difference or where commas separate the cells."""
+        point, comma = self.values["."], self.values[","]
+        unclear = np.abs(point) > np.abs(comma)
+        if delimiter != ",":
+            unclear |= np.abs(point) < np.abs(comma)
+        if unclear.any():
+            raise ValueError(
+                f"{self._first(unclear)}, which is ambiguous: the mark could set off decimals or "
+                "thousands. Pass decimal='.' or decimal=','."
+            )
+        return "."
+
+    def cells(self, mark: str) -> pd.Series:
+        values = self.values[mark]
+        if np.isnan(values).any():
+            values = np.where(np.isnan(values), self.texts, values.astype(object))
+        return pd.Series(values[self.codes], dtype=values.dtype)
