@@ -2,6 +2,7 @@
 
 import numbers
 import re
+import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
@@ -12,7 +13,8 @@ import pandas as pd
 from workbench.data.readers.table import Table, listing
 
 MAX_CATEGORIES = 100
-_NOT_KNOWN = {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "\\n"}
+_NUMBER_TYPES = (float, numbers.Real, np.bool_, Decimal)
+NOT_KNOWN = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "\\n"}
 _NO_NUMBER = {"none", "-", "--", "\u2013", "\u2014", "."}  # Among text, these may be categories.
 _NUMBER_LIKE = re.compile(
     r"[-+(<>\u2212]?(?:[$€£¥]|[A-Z]{3}\s)?\s?[-+]?[.,]?\d[\d.,'\s]*(?:[eE][-+]?\d+)?"
@@ -24,7 +26,7 @@ _DATE_LIKE = re.compile(
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real | np.bool_ | Decimal)
+    return isinstance(value, _NUMBER_TYPES)
 
 
 def is_plain_numeric(column: pd.Series) -> bool:
@@ -35,13 +37,12 @@ def find_missing(column: pd.Series, literal: bool, levels: Sequence[Any] = ()) -
     """Which cells are blank or say so. In a `literal` column, or as a level, "NA" is a name."""
     if is_plain_numeric(column):
         return column.isna()
-    distinct = column.dropna().unique()
-    words = set() if literal else _NOT_KNOWN
-    if not literal and any(map(is_number, distinct)):
+    cells = column.tolist()
+    words = {""} if literal else NOT_KNOWN
+    if not literal and any(map(is_number, cells)):
         words = words | _NO_NUMBER
-    words = words | {""}
-    marks = [v for v in distinct if isinstance(v, str) and v.strip().lower() in words]
-    return column.isna() | column.isin([mark for mark in marks if mark not in levels])
+    said = [isinstance(v, str) and v.strip().lower() in words and v not in levels for v in cells]
+    return column.isna() | np.array(said, bool)
 
 
 def holds_text(table: Table, name: Any) -> bool:
@@ -115,7 +116,7 @@ def levels_of(table: Table, name: Any, declared: bool, is_label: bool = False) -
         )
     spellings: dict[str, str] = {}
     for level in levels:
-        other = spellings.setdefault(" ".join(level.casefold().split()), level)
+        other = spellings.setdefault(_spelling_key(level), level)
         if other != level:
             rare, usual = sorted((other, level), key=lambda text: (column == text).sum())
             raise ValueError(
@@ -123,6 +124,12 @@ def levels_of(table: Table, name: Any, declared: bool, is_label: bool = False) -
                 f"Spell them alike, or {cure}"
             )
     return levels
+
+
+def _spelling_key(text: str) -> str:
+    """The text without case, width, spacing, invisible characters and a final full stop."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    return re.sub(r"[\s\u200b\ufeff]+", "", text).removesuffix(".")
 
 
 def as_codes(table: Table, name: Any, levels: Sequence[Any]) -> np.ndarray:

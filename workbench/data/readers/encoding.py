@@ -121,14 +121,14 @@ def _settle_missing(
     settled = {}
     for name in roles.values:
         column = table.frame[name]
-        literal = name in roles.categorical or column.dtype == "category"
+        literal = name in roles.categorical
         gaps = columns.find_missing(column, literal, roles.levels.get(name, ()))
         column = column.mask(gaps)
         if gaps.any() and name in fills:
-            column = column.astype(object).mask(gaps, fills[name])
-        elif gaps.any() and missing == "mean" and name in roles.features and not literal:
+            column = _filled(column, fills[name], literal)
+        elif gaps.any() and missing == "mean" and name in roles.features:
             alone = replace(table, frame=column.to_frame(name))
-            if name not in roles.levels and not columns.holds_text(alone, name):
+            if not (literal or name in roles.levels or columns.holds_text(alone, name)):
                 column = pd.Series(columns.as_numbers(alone, name))
                 column = column.fillna(column.groupby(pd.factorize(ids)[0]).transform("mean"))
         settled[name] = column
@@ -142,6 +142,15 @@ def _settle_missing(
     return replace(table, frame=frame[~incomplete])
 
 
+def _filled(column: pd.Series, value: Any, categorical: bool) -> pd.Series:
+    if column.dtype == "category":
+        new = [] if value in column.cat.categories else [value]
+        return column.cat.add_categories(new).fillna(value)
+    if categorical and isinstance(next(iter(column.dropna()), None), str):
+        value = str(value)  # Codes read from a file are text, so 0 stands for "0".
+    return column.astype(object).mask(column.isna(), value)
+
+
 def _missing_message(table: Table, absent: pd.DataFrame, missing: Missing) -> str:
     places = []
     for row, position in np.argwhere(absent.to_numpy())[:5]:
@@ -152,8 +161,10 @@ def _missing_message(table: Table, absent: pd.DataFrame, missing: Missing) -> st
     count = int(absent.to_numpy().sum())
     more = f"; and {count - 5:,} more" if count > 5 else ""
     cure = "Fill them in, or pass missing='drop', missing='mean' or missing={column: value}."
-    if missing == "drop":
-        cure = "Every row has one, so none would be left; leave out empty columns with ignore=."
+    if absent.all().any():
+        cure = f"Column {absent.all().idxmax()!r} is empty; fill it, or leave it out with ignore=."
+    elif missing == "drop":
+        cure = "Every row has one, so none would be left; leave out sparse columns with ignore=."
     elif missing == "mean":
         cure = f"A mean fills only a numeric feature for which the client has values. {cure}"
     if "(written" in "".join(places):
@@ -165,7 +176,7 @@ def _levels(table: Table, roles: Roles, name: Any) -> Sequence[Any]:
     """The categories of a column; none for a numeric one."""
     if roles.like is not None:
         return roles.levels.get(name, ())
-    declared = name in roles.categorical or table.frame[name].dtype == "category"
+    declared = name in roles.categorical
     if declared or columns.holds_text(table, name):
         return columns.levels_of(table, name, declared, is_label=name == roles.label)
     return ()

@@ -73,6 +73,8 @@ def _read_file(path: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         )
     if len(counts) != len(users):
         raise ValueError(f"{path.name} has {len(users)} 'users' but {len(counts)} 'num_samples'.")
+    if not all(isinstance(count, int | float) for count in counts):
+        raise ValueError(f"In {path.name}, 'num_samples' must hold numbers: {listing(counts, 3)}.")
     clients = {}
     for user, count in zip(users, counts, strict=True):
         record, owner = data.pop(user), f"User {user!r} in {path.name}"
@@ -99,7 +101,7 @@ def _parse(path: Path) -> Any:
         return json.loads(read_text(path), object_pairs_hook=without_repeats)
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(
-            f"{path.name} is not valid JSON ({error}). It is cut short or is another kind of file."
+            f"{path.name} is not valid JSON ({error}). It is cut short, edited or another format."
         ) from None
 
 
@@ -108,27 +110,34 @@ def _array(rows: list[Any], owner: str, key: str) -> np.ndarray:
     kind = pd.api.types.infer_dtype(cells.ravel(), skipna=False)
     if kind == "string":
         return cells
-    if kind in _NUMBERS or not cells.size:
-        if (np.abs(cells.ravel()) <= float(np.finfo(np.float32).max)).all():
-            values = cells.astype(float)
-            whole = kind in ("integer", "boolean") or key == "y"
-            return as_targets(values) if whole else values.astype(np.float32)
-        row = np.argwhere(~(np.abs(cells) <= float(np.finfo(np.float32).max)))[0, 0]
-        raise ValueError(f"{owner} has a number that is not finite in row {row} of {key}.")
-    text = isinstance(cells.flat[0], str)
-    for position, value in np.ndenumerate(cells):
-        if isinstance(value, list | dict):
-            raise ValueError(
-                f"{owner} has rows of {key} that differ in length or are objects. "
-                "Read and pad them yourself, and use from_clients."
-            )
-        if value is None or isinstance(value, str) != text:
-            problem = (
-                "a missing value" if value is None else f"text mixed with numbers ({value!r:.40})"
-            )
-            column = "".join(f"[{i}]" for i in position[1:])
-            raise ValueError(f"{owner} has {problem} in row {position[0]} of {key}{column}.")
-    return cells.astype(np.float32)
+    if kind not in _NUMBERS:
+        _refuse_odd_cells(cells, owner, key)
+    with np.errstate(invalid="ignore"):
+        finite = np.abs(cells) <= float(np.finfo(np.float32).max)
+    if not finite.all():
+        raise ValueError(f"{owner} has a number that is not finite in {_place(~finite, key)}.")
+    whole = kind in ("integer", "boolean") or key == "y"
+    return as_targets(cells.astype(float)) if whole else cells.astype(np.float32)
+
+
+def _refuse_odd_cells(cells: np.ndarray, owner: str, key: str) -> None:
+    among = np.vectorize(isinstance, otypes=[bool], excluded=[1])
+    if among(cells, list | dict).any():
+        raise ValueError(
+            f"{owner} has rows of {key} that differ in length or are objects. "
+            "Read and pad them yourself, and use from_clients."
+        )
+    if (null := among(cells, type(None))).any():
+        raise ValueError(f"{owner} has a missing value in {_place(null, key)}.")
+    if (text := among(cells, str)).any():
+        odd = text if text.mean() <= 0.5 else ~text
+        raise ValueError(
+            f"{owner} mixes text and numbers: {cells[odd][0]!r:.40} in {_place(odd, key)}."
+        )
+
+
+def _place(marked: np.ndarray, key: str) -> str:
+    return key + "".join(f"[{i}]" for i in np.argwhere(marked)[0])
 
 
 def _all_text(arrays: dict[str, np.ndarray], key: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.data.readers.columns import NOT_KNOWN
 from workbench.data.readers.table import Table
 
 _TRUTH = {"true": 1.0, "false": 0.0}
@@ -26,12 +27,12 @@ _PLAIN = {
 }
 
 
-def parse_numbers(texts: Iterable[str], mark: str) -> np.ndarray:
-    """Each text's value with `mark` as the decimal mark, or NaN."""
+def _parse(texts: list[str], mark: str) -> np.ndarray:
+    """Each text's value with `mark` as the decimal mark, or NaN. True and false are 1 and 0."""
+    if all(text.lower() in _TRUTH or text.lower() in NOT_KNOWN for text in texts):
+        return np.array([_TRUTH.get(text.lower(), np.nan) for text in texts])
     matches, plain = _PATTERNS[mark].fullmatch, _PLAIN[mark]
-    return np.array(
-        [float(t.translate(plain)) if matches(t) else _TRUTH.get(t.lower(), np.nan) for t in texts]
-    )
+    return np.array([float(text.translate(plain)) if matches(text) else np.nan for text in texts])
 
 
 def with_numbers(
@@ -57,7 +58,7 @@ class _Readings:
     def __init__(self, table: Table, name: Any) -> None:
         self.table, self.name = table, name
         self.codes, self.texts = pd.factorize(table.frame[name].to_numpy())
-        self.values = {mark: parse_numbers(self.texts.tolist(), mark) for mark in ".,"}
+        self.values = {mark: _parse(self.texts.tolist(), mark) for mark in ".,"}
 
     def _first(self, among: np.ndarray) -> str:
         return self.table.cell(self.name, int(among[self.codes].argmax()))

@@ -57,6 +57,8 @@ def from_dataframe(
     if client in index.names and client not in frame.columns:
         frame = frame.reset_index(client)
     names = list(frame.columns)
+    typed = [name for name, dtype in frame.dtypes.items() if dtype == "category"]
+    categorical = [*as_names(categorical), *typed]
     roles = assign_roles(names, client, label, features, ignore, categorical, weight, like)
     table = Table(frame.reset_index(drop=True), lambda i: f"row {index[[i]].tolist()[0]!r}")
     return encode(table, roles, missing, _ids(table, roles.client))
