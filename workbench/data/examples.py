@@ -132,13 +132,13 @@ class Layout:
     empty: Any
 
     @classmethod
-    def of(cls, examples: Examples, client: ClientId) -> "Layout":
+    def of(cls, examples: Any, client: ClientId) -> "Layout":
         return cls(client, optree.tree_map(lambda array: _frozen(array[:0].copy()), examples))
 
     def describe(self) -> Mapping[str, str]:
         return {name: _describe(array) for name, array in named_arrays(self.empty)}
 
-    def conform(self, examples: Any, client: ClientId) -> Examples:
+    def conform(self, examples: Any, client: ClientId) -> Any:
         """The examples if they fit. A client without rows takes on the layout."""
         if num_rows(examples) == 0:
             return optree.tree_map(lambda array: array, self.empty)

@@ -73,7 +73,7 @@ def _name_clients(ax: Axes, data: FederatedData) -> None:
     ticks = range(0, len(data), -(-len(data) // _MAX_TICKS))
     names = [_short(data.client_ids[i]) for i in ticks]
     crowded = max(map(len, names)) * len(names) > 60
-    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    slant: dict = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     ax.set_xticks(ticks, names, fontsize="small", **slant)
     ax.set(xlabel="client", xlim=(-0.6, len(data) - 0.4))
 
