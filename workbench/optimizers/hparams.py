@@ -46,11 +46,11 @@ RANGES = {
 def checked(name: str, value: Any, allowed: Range | None = None) -> Any:
     """`value` as a Python number within its range. A symbolic scalar passes as it is."""
     is_number = isinstance(value, numbers.Real) or hasattr(value, "dtype")
-    if not is_number or isinstance(value, bool) or shape_of(value) != ():
+    if not is_number or isinstance(value, bool | str) or shape_of(value) != ():
         cure = " For a changing rate, use schedule_learning_rate." if callable(value) else ""
         raise TypeError(f"{name} must be one number, not {value!r}.{cure}")
     try:
-        number = float(value)
+        number = np.asarray(value, "float64").item()  # AutoGraph would make float() a cast.
     except (TypeError, NotImplementedError):
         if ops.is_tensor(value):  # It has no value until the graph runs.
             return value
