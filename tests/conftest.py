@@ -6,6 +6,8 @@ import pytest
 
 import workbench  # noqa: F401  (quietens TensorFlow before any test imports it)
 
+os.environ["WORKBENCH_OFFLINE"] = "1"
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )

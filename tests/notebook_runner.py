@@ -4,6 +4,7 @@ python tests/notebook_runner.py [--twice] NOTEBOOK...    stores fresh outputs in
 """
 
 import argparse
+import os
 import re
 import sys
 import time
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+
+os.environ["WORKBENCH_OFFLINE"] = "1"
 
 ROOT = Path(__file__).resolve().parents[1]
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"

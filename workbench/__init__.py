@@ -17,12 +17,22 @@ _MODULES = {
     "algorithms": "algorithms",
     "data": "data",
     "datasets": "data.datasets",
+    "devices": "runtime.devices",
+    "keys": "runtime.keys",
+    "trees": "runtime.trees",
     "models": "models",
     "optimizers": "optimizers",
+    "samplers": "experiments.samplers",
+    "attacks": "experiments.attacks",
     "views": "views",
 }
 _NAMES = {
+    "ClientWeighting": "algorithms",
+    "Failures": "experiments.participation",
     "FederatedData": "data",
+    "ModelWeights": "runtime.weights",
+    "Run": "experiments.run",
+    "train": "experiments.training",
 }
 __all__ = sorted([*_MODULES, *_NAMES])
 

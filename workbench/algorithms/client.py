@@ -1,0 +1,153 @@
+"""A client as an algorithm sees it. The client loop is written once, here."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras import ops
+
+from workbench.loops.batches import Batches
+from workbench.loops.variants import Loop
+from workbench.optimizers.base import Optimizer, State
+from workbench.runtime import keys, trees
+from workbench.runtime.backend import engine
+from workbench.runtime.metrics import Tally
+from workbench.runtime.model import Batch, PureModel
+from workbench.runtime.trees import Tensor, Tree
+from workbench.runtime.weights import Parts
+
+Weights = list[Tensor]
+GradientAt = Callable[[Weights], Weights]
+Step = Callable[[State, Weights, Weights, GradientAt], tuple[State, Weights]]
+
+# The children of a client's key.
+TRAINING, FULL_GRADIENT, ALGORITHM, AGGREGATION = range(4)
+
+
+class Work(NamedTuple):
+    """The outcome of a pass over a client's batches."""
+
+    parts: Parts
+    tally: Tally
+
+    @property
+    def weights(self) -> Weights:
+        """The shared, trainable weights at the end: y."""
+        return self.parts.shared
+
+
+@dataclasses.dataclass(frozen=True)
+class Client:
+    """One client in one round. All of its numbers are tensors."""
+
+    state: Tree
+    """What `initialize_client` gave, or what this client returned when it last took part."""
+    num_examples: Tensor
+    _model: PureModel
+    _loop: Loop
+    _parts: Parts
+    _batches: Batches
+    _pass_steps: Tensor
+    _key: Tensor
+
+    @property
+    def steps(self) -> Tensor:
+        """How many steps `train` takes, as a float: K."""
+        return ops.cast(self._batches.steps, "float32")
+
+    @property
+    def key(self) -> Tensor:
+        """A key for the algorithm's own draws on this client in this round."""
+        return keys.fold(self._key, ALGORITHM)
+
+    def train(
+        self, weights: Weights, optimizer: Optimizer, state: State, step: Step | None = None
+    ) -> Work:
+        """Local training from `weights`, with the optimizer starting at `state`.
+
+        `step(state, y, g, gradient_at) -> (state, y)` replaces the plain `optimizer.next(state, y,
+        g)`. `gradient_at(w)` is the gradient at other weights, on the same batch and masks.
+        """
+        model, key = self._model, keys.fold(self._key, TRAINING)
+        start = self._parts._replace(shared=weights)
+
+        def advance(carry: Tree, batch: Batch, i: Tensor) -> Tree:
+            before, state, local_state, tally = carry
+            before, scale = before._replace(frozen=start.frozen), optimizer.loss_scale(state)
+
+            def gradient_at(y: Weights) -> Weights:
+                found = self._gradient(before._replace(shared=y), batch, key, i, scale)[0][0]
+                return _dense(found, y)
+
+            (g, local_g), after, seen = self._gradient(before, batch, key, i, scale)
+            if step is None:
+                state, y = optimizer.next(state, before.shared, g)
+            else:
+                state, y = step(state, before.shared, _dense(g, before.shared), gradient_at)
+                y = [
+                    old if d is None else new
+                    for d, old, new in zip(g, before.shared, y, strict=True)
+                ]
+            local = before.local
+            if local:
+                local_state, local = optimizer.next(local_state, local, local_g)
+            y, local = model.constrain("shared", y), model.constrain("local", local)
+            after = after._replace(shared=y, local=local, frozen=[])
+            return after, state, local_state, trees.add(tally, seen)
+
+        local_state = None
+        if start.local:  # Local layers follow the same rule, with slots of their own.
+            local_state = optimizer.initialize(start.local)
+            local_state = optimizer.set_hparams(local_state, optimizer.get_hparams(state))
+        carry = start._replace(frozen=[]), state, local_state, model.metrics.zero()
+        parts, _, _, tally = self._loop.fold(advance, carry, self._batches)
+        return Work(parts._replace(frozen=start.frozen), tally)
+
+    def full_gradient(self, weights: Weights, loss_scale: Tensor = None) -> tuple[Weights, Work]:
+        """The mean gradient at `weights` over one pass of the client's data, and that pass."""
+        key, start = keys.fold(self._key, FULL_GRADIENT), self._parts._replace(shared=weights)
+
+        def advance(carry: Tree, batch: Batch, i: Tensor) -> Tree:
+            total, moving, tally = carry
+            before = start._replace(statistics=moving[0], local_statistics=moving[1])
+            (g, _), after, seen = self._gradient(before, batch, key, i, loss_scale)
+            total = trees.add(total, trees.scale(_dense(g, weights), seen["num_examples"]))
+            return total, (after.statistics, after.local_statistics), trees.add(tally, seen)
+
+        moving = start.statistics, start.local_statistics
+        carry = trees.zeros_like(weights), moving, self._model.metrics.zero()
+        total, moving, tally = self._loop.fold(advance, carry, self._one_pass)
+        gradient = trees.map(lambda x: x / ops.cast(self.num_examples, x.dtype), total)
+        return gradient, Work(
+            start._replace(statistics=moving[0], local_statistics=moving[1]), tally
+        )
+
+    def evaluate(self, weights: Weights) -> Work:
+        """One pass of the client's data in inference mode."""
+        model, parts = self._model, self._parts._replace(shared=weights)
+
+        def advance(tally: Tally, batch: Batch, i: Tensor) -> Tally:
+            return trees.add(tally, model.forward(parts, batch, self._key, i, training=False)[2])
+
+        return Work(parts, self._loop.fold(advance, model.metrics.zero(), self._one_pass))
+
+    @property
+    def _one_pass(self) -> Batches:
+        return self._batches._replace(steps=self._pass_steps)
+
+    def _gradient(
+        self, parts: Parts, batch: Batch, key: Tensor, step: Tensor, scale: Tensor
+    ) -> tuple[tuple[Weights, Weights], Parts, Tally]:
+        """The true gradients of the shared and the local weights, whatever the loss's scale."""
+
+        def loss(trainable: tuple[Weights, Weights]) -> tuple[Tensor, Tree]:
+            at = parts._replace(shared=trainable[0], local=trainable[1])
+            value, after, tally = self._model.forward(at, batch, key, step)
+            return value if scale is None else trees.scale(value, scale), (after, tally)
+
+        gradients, (after, tally) = engine.gradient(loss, (parts.shared, parts.local))
+        return gradients if scale is None else trees.scale(gradients, 1 / scale), after, tally
+
+
+def _dense(gradients: Weights, weights: Weights) -> Weights:
+    return [ops.zeros_like(w) if g is None else g for g, w in zip(gradients, weights, strict=True)]

@@ -1,0 +1,192 @@
+"""`LearningProcess`: an algorithm ready to run, one round at a time."""
+
+import collections
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from workbench.algorithms import state as states
+from workbench.algorithms import tasks
+from workbench.algorithms.base import Algorithm
+from workbench.algorithms.programs import Programs
+from workbench.algorithms.round import LearningProcessOutput, Round
+from workbench.algorithms.setup import Setup
+from workbench.algorithms.site import Site
+from workbench.algorithms.state import ServerState
+from workbench.data.federated import ClientId, FederatedData, sorted_ids
+from workbench.data.ids import as_id
+from workbench.loops.given import MAX_BATCHES, GivenFeed
+from workbench.runtime import devices, trees
+from workbench.runtime.building import ModelFn
+from workbench.runtime.trees import Tree
+from workbench.runtime.weights import ModelWeights, require_shapes
+
+
+class ClientOutput(NamedTuple):
+    """One client's work, before any aggregator has seen it."""
+
+    uploads: dict[str, Tree]
+    weight: float
+    weights: ModelWeights
+    metrics: dict[str, Any]
+    state: Tree
+
+
+class LearningProcess:
+    """Holds compiled code and no state, so one process serves any number of runs."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.programs = setup, Programs(setup)
+        self._warned = False
+
+    def __repr__(self) -> str:
+        return f"LearningProcess({self.setup.algorithm!r}, loop={self.setup.loop!r})"
+
+    def initialize(self, seed: int = 0) -> ServerState:
+        """The state before round 1. The seed fixes the initial weights and every later draw."""
+        return states.initial(self.setup, seed)
+
+    def next(
+        self,
+        state: ServerState,
+        client_data: Mapping[ClientId, Any] | Sequence[Any],
+        *,
+        local_steps: int | None = None,
+        max_batches: int = MAX_BATCHES,
+    ) -> LearningProcessOutput:
+        """One round. `client_data` gives each client's batches, as a dataset or a list.
+
+        A client takes at most `local_steps` of its batches, which an infinite dataset needs. One of
+        unknown length is refused once it runs past `max_batches`.
+        """
+        output = self._round(state, client_data, local_steps, max_batches).run()
+        self._warned = self._warned or warn_of_non_finite(output)
+        return output
+
+    def client_work(
+        self, state: ServerState, batches: Any, client_id: ClientId = 0
+    ) -> ClientOutput:
+        """What one client would do in the next round, as its only client. Nothing changes."""
+        alone = self._round(state, {client_id: batches}, None, MAX_BATCHES)
+        return inspect_client(alone, as_id(client_id))
+
+    def _round(
+        self, state: ServerState, client_data: Any, local_steps: int | None, cap: int
+    ) -> Round:
+        if not isinstance(state, ServerState):
+            raise TypeError(
+                f"state must come from initialize() or be a round's .state, not a {type(state).__name__}."
+            )
+        if isinstance(client_data, FederatedData) or not isinstance(
+            client_data, Mapping | Sequence
+        ):
+            raise TypeError(
+                "client_data must map ids to batched datasets or lists of batches, not be a "
+                f"{type(client_data).__name__}. For FederatedData use wb.train."
+            )
+        if not isinstance(client_data, Mapping):
+            layout = self.setup.model.layout
+            x = layout.split(state.weights).shared
+            if layout.is_personal or self.setup.algorithm.initialize_client(x) is not None:
+                raise TypeError(
+                    "Clients keep state here, and a list would hand one client another's. Pass a "
+                    "dict from each client's id to its batches."
+                )
+            client_data = dict(enumerate(client_data))
+        clients = {client: client_data[client] for client in sorted_ids(client_data)}
+        feed = GivenFeed(clients, local_steps, cap, self.setup.model.floats)
+        return Round(Site(self.programs, feed, devices.resolve(None)), state, list(clients))
+
+    def get_model_weights(self, state: ServerState) -> ModelWeights:
+        """The server's weights, as NumPy arrays."""
+        return trees.to_numpy(state.weights)
+
+    def set_model_weights(self, state: ServerState, weights: ModelWeights) -> ServerState:
+        """The state with other weights, such as `wb.ModelWeights.from_model(model)`."""
+        if not isinstance(weights, tuple) or len(weights) != 2:
+            raise TypeError("weights must be a wb.ModelWeights(trainable, non_trainable).")
+        given = ModelWeights(*([np.array(w) for w in part] for part in weights))
+        for values, current in zip(given, state.weights, strict=True):
+            require_shapes(values, current)
+        weights = trees.map(lambda w, like: ops.cast(w, like.dtype), given, state.weights)
+        x, distributor = self.setup.model.layout.split(weights).shared, self.setup.distributor
+        return state._replace(
+            weights=weights, distributor=distributor.initialize(x) if distributor else {}
+        )
+
+    def get_hparams(self, state: ServerState) -> dict[str, Any]:
+        """What can change without compiling again, such as `client_learning_rate`."""
+        return states.get_hparams(self.setup, state.algorithm)
+
+    def set_hparams(self, state: ServerState, hparams: Mapping[str, Any]) -> ServerState:
+        return state._replace(algorithm=states.set_hparams(self.setup, state.algorithm, hparams))
+
+    @property
+    def traces(self) -> int:
+        """How many graphs have been traced so far."""
+        return self.programs.traces
+
+    def operations(self) -> collections.Counter[str]:
+        """How often each TensorFlow op occurs in the client graphs traced so far."""
+        return self.programs.operations()
+
+
+def build_process(
+    algorithm: Algorithm, model_fn: ModelFn, *, weighted: bool | None = None, **options: Any
+) -> LearningProcess:
+    """The process of any `Algorithm`. Every `build_` function takes these keywords.
+
+    Args:
+        algorithm: The rule.
+        model_fn: A function without arguments that returns a new, compiled Keras model.
+        weighted: Whether aggregators must be weighted, unweighted, or may be either (None).
+        client_weighting: `wb.ClientWeighting.NUM_EXAMPLES` (the default) or `UNIFORM`.
+        model_aggregator: How updates are combined; by default a mean. Each of the algorithm's
+            other slots has its own `NAME_aggregator`.
+        model_distributor: How weights reach the clients; by default as they are.
+        metrics_aggregator: By default `wb.aggregators.sum_then_finalize`.
+        client_learning_rate_fn: The client optimizer's rate in each round, counted from 0.
+        loop: "auto", "python", "reduce", "iterator", "while" or "xla".
+        use_experimental_simulation_loop: True is `loop="iterator"`, False `loop="reduce"`.
+        batch_norm: Batch-norm statistics are averaged ("average"), kept on each client ("local")
+            or never updated ("frozen").
+        local_layers: Layers that stay on each client: names, positions or classes.
+        input_spec: A batch or an `element_spec`, for a model without weights until it sees data.
+    """
+    return LearningProcess(Setup.of(algorithm, model_fn, weighted, **options))
+
+
+def inspect_client(round_: Round, client: ClientId, steps: int | None = None) -> ClientOutput:
+    """One client's work in a round, or its first `steps` steps, by the round's own loop."""
+    members = round_.members()
+    member = next((member for member in members if member.id == client), None)
+    if member is None:
+        raise ValueError(
+            f"Client {client!r} does no work: it is {round_.status.get(client, 'absent')}."
+        )
+    if steps is not None:
+        spans = round_.site.feed.load([member._replace(work=1.0)], round_.site.devices[0])[1]
+        member = member._replace(work=min(member.work, steps / spans.steps[0]))
+    done = round_.site.run(tasks.inspect, round_.first_pass(members)[0], [member])
+    (work, uploads, state), model = trees.to_numpy(done.kept[0]), round_.setup.model
+    weights, metrics = model.layout.join(work.parts), model.metrics.finalize(work.tally)
+    return ClientOutput(uploads, done.report["weight"].item(), weights, metrics, state)
+
+
+def warn_of_non_finite(output: LearningProcessOutput) -> bool:
+    """Warns if the round left clients out for their updates, and says whether it did."""
+    table = output.metrics["clients"]
+    bad = [c for c, s in zip(table["client"], table["status"], strict=True) if s == "non-finite"]
+    if bad:
+        named = ", ".join(map(repr, bad[:5])) + (f" and {len(bad) - 5} more" if bad[5:] else "")
+        warnings.warn(
+            f"In round {output.state.round} the update of client {named} was not finite, so it was "
+            "left out. Look for NaN in its data, or lower the learning rate. This is said once; "
+            "the clients' table has the status 'non-finite' for every case.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return bool(bad)

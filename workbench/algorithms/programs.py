@@ -1,0 +1,123 @@
+"""A process's compiled code, which it keeps for all of its runs, and what it knows of its data."""
+
+import collections
+import functools
+import threading
+from typing import Any, NamedTuple
+
+import optree
+from keras import ops
+
+from workbench.algorithms import server
+from workbench.algorithms.client import Client
+from workbench.algorithms.setup import Setup
+from workbench.algorithms.tasks import Broadcast, Output, Seat, Task
+from workbench.data.federated import ClientId
+from workbench.loops.batches import Batches, Table
+from workbench.loops.variants import Loop, Python, Xla
+from workbench.runtime import trees
+from workbench.runtime.backend import engine
+from workbench.runtime.fitting import Fit
+from workbench.runtime.model import Batch
+from workbench.runtime.trees import Tensor, Tree
+
+
+class Form(NamedTuple):
+    """One compiled form of a task, which takes up to `capacity` clients in a call."""
+
+    task: Task
+    loop: Loop
+    capacity: int
+    vectorised: bool
+
+
+class Programs:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.xla_failure: str | None = None
+        self._clients: dict[Form, Any] = {}
+        self._fits: dict[Any, Fit] = {}
+        self._lock = threading.Lock()
+        self.add = engine.Compiled(trees.add)
+        # A stack's length varies and an aggregator may want to know it, so that decodes eagerly.
+        eager = not all(aggregator.streams for aggregator in setup.aggregators.values())
+        steps = [functools.partial(f, setup) for f in (server.decode, server.finish)]
+        self.decode, self.finish = steps if eager else map(engine.Compiled, steps)
+        self.distribute = engine.Compiled(setup.distributor.next) if setup.distributor else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Programs, (self.setup,)
+
+    def fit(self, client: ClientId, rows: Batch) -> Fit:
+        """What the model does with rows like these."""
+        leaves, structure = optree.tree_flatten(rows)
+        key = structure, *((leaf.shape[1:], leaf.dtype) for leaf in leaves)
+        with self._lock:
+            if key not in self._fits:
+                self._fits[key] = Fit(self.setup.model, client, rows)
+            return self._fits[key]
+
+    def clients(self, form: Form) -> Any:
+        """`(table, broadcast, seats, states, count) -> Output`, with a list of each one's `kept`."""
+        with self._lock:
+            if form not in self._clients:
+                function = functools.partial(_run_clients, self.setup, form)
+                compiled = engine.Compiled(function, isinstance(form.loop, Xla), any_length=1)
+                self._clients[form] = (
+                    _eager(function) if isinstance(form.loop, Python) else compiled
+                )
+            return self._clients[form]
+
+    @property
+    def _compiled(self) -> list[Any]:
+        every = [*self._clients.values(), self.decode, self.finish, self.distribute]
+        return [function for function in every if isinstance(function, engine.Compiled)]
+
+    @property
+    def traces(self) -> int:
+        return sum(function.traces for function in self._compiled)
+
+    def operations(self) -> collections.Counter[str]:
+        compiled = [f for f in self._clients.values() if isinstance(f, engine.Compiled)]
+        return sum((function.operations() for function in compiled), collections.Counter())
+
+
+def _eager(function: Any) -> Any:
+    return lambda *args: function(*trees.map(ops.convert_to_tensor, args))
+
+
+def _run_clients(
+    setup: Setup,
+    form: Form,
+    table: Table,
+    broadcast: Broadcast,
+    seats: Seat,
+    states: list[Tree],
+    count: Tensor,
+) -> Output:
+    def one(item: tuple[Seat, Tree]) -> tuple[Tree, Tree]:
+        seat, own = item
+        parts = broadcast.parts._replace(**own["weights"])
+        batches = Batches(table, seat.first, seat.steps)
+        examples = ops.cast(seat.examples, "float32")
+        client = Client(
+            own["algorithm"],
+            examples,
+            setup.model,
+            form.loop,
+            parts,
+            batches,
+            seat.pass_steps,
+            seat.key,
+        )
+        summed, report, kept = form.task(setup, broadcast, client, seat)
+        return summed, (report, kept)
+
+    if form.capacity == 1:
+        summed, (report, kept) = one((trees.map(lambda x: x[0], seats), states[0]))
+        return Output(summed, trees.map(lambda x: x[None], report), [kept])
+    stacked = trees.map(lambda *each: ops.stack(each), *states)
+    summed, (report, kept) = engine.sum_over(one, (seats, stacked), count, form.vectorised)
+    return Output(
+        summed, report, [trees.map(lambda x, i=i: x[i], kept) for i in range(form.capacity)]
+    )

@@ -1,0 +1,109 @@
+"""The five loops. Each is `fold(step, carry, batches)`, which calls `step(carry, batch, i)`."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from keras import ops
+
+from workbench.loops.batches import Batches
+from workbench.runtime import trees
+from workbench.runtime.backend import engine
+from workbench.runtime.model import Batch
+from workbench.runtime.trees import Tensor, Tree
+
+Step = Callable[[Tree, Batch, Tensor], Tree]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop(abc.ABC):
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    def fold(self, step: Step, carry: Tree, batches: Batches) -> Tree:
+        """The carry after a step on each batch in turn."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Python(Loop):
+    """An eager `for`: slow, but `print` and debuggers work inside the step."""
+
+    name = "python"
+
+    def fold(self, step: Step, carry: Tree, batches: Batches) -> Tree:
+        for i in map(ops.convert_to_tensor, range(int(batches.steps))):
+            carry = step(carry, batches.fetch(i), i)
+        return carry
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduce(Loop):
+    """`Dataset.reduce`, which is also what `for batch in dataset` becomes in a graph."""
+
+    name = "reduce"
+
+    def fold(self, step: Step, carry: Tree, batches: Batches) -> Tree:
+        step = engine.sealed(step)
+
+        def advance(leaves: tuple[Tensor, ...], item: Any) -> tuple[Tensor, ...]:
+            i, batch = item
+            return tuple(trees.leaves(step(trees.refill(carry, leaves), batch, i)))
+
+        return trees.refill(carry, _dataset(batches).reduce(tuple(trees.leaves(carry)), advance))
+
+
+@dataclasses.dataclass(frozen=True)
+class Iterator(Loop):
+    """`for batch in iter(dataset)` in a graph: a `While` that asks an iterator for each batch."""
+
+    name = "iterator"
+
+    def fold(self, step: Step, carry: Tree, batches: Batches) -> Tree:
+        step, iterator = engine.sealed(step), iter(_dataset(batches))
+        return engine.repeat(batches.steps, lambda i, c: step(c, next(iterator)[1], i), carry)
+
+
+@dataclasses.dataclass(frozen=True)
+class While(Loop):
+    """A graph loop that gathers each batch from resident arrays."""
+
+    name = "while"
+
+    def fold(self, step: Step, carry: Tree, batches: Batches) -> Tree:
+        step = engine.sealed(step)
+        return engine.repeat(batches.steps, lambda i, c: step(c, batches.fetch(i), i), carry)
+
+
+@dataclasses.dataclass(frozen=True)
+class Xla(Loop):
+    """The same loop for XLA, which must know every shape.
+
+    With `pad`, short batches are filled up to the one width. Otherwise the step is compiled once
+    for each of the `widths`, and each batch picks its own.
+    """
+
+    name = "xla"
+    widths: tuple[int, ...]
+    pad: bool = False
+
+    def fold(self, step: Step, carry: Tree, batches: Batches) -> Tree:
+        def advance(i: Tensor, carry: Tree) -> Tree:
+            branches = [
+                lambda width=width: step(carry, batches.fetch(i, width, self.pad), i)
+                for width in self.widths
+            ]
+            if len(branches) == 1:
+                return branches[0]()
+            narrower = ops.convert_to_tensor(self.widths, "int32") < batches.count(i)
+            return engine.switch(ops.sum(ops.cast(narrower, "int32")), branches, carry)
+
+        return engine.repeat(batches.steps, advance, carry)
+
+
+def _dataset(batches: Batches) -> Any:
+    """A `tf.data.Dataset` of `(step, batch)`."""
+    import tensorflow as tf
+
+    steps = tf.data.Dataset.range(tf.cast(batches.steps, tf.int64), output_type=tf.int32)
+    return steps.map(lambda i: (i, batches.fetch(i)))
