@@ -25,6 +25,7 @@ _MODULES = {
     "samplers": "experiments.samplers",
     "attacks": "experiments.attacks",
     "views": "views",
+    "widgets": "views.widgets",
 }
 _NAMES = {
     "ClientWeighting": "algorithms",
@@ -32,6 +33,7 @@ _NAMES = {
     "FederatedData": "data",
     "ModelWeights": "runtime.weights",
     "Run": "experiments.run",
+    "calibrate_noise": "experiments.privacy",
     "train": "experiments.training",
 }
 __all__ = sorted([*_MODULES, *_NAMES])

@@ -1,0 +1,132 @@
+"""Epsilon for the sampling that a run really uses, from dp-accounting's Rényi accountant."""
+
+import contextlib
+import logging
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+from workbench.aggregators.base import Privacy
+from workbench.data.checks import check_whole
+from workbench.experiments import samplers
+from workbench.experiments.samplers import Poisson, Sampler, Uniform
+
+_NOISE_RANGE = (1e-2, 1e4)
+
+
+class Accountant:
+    """The privacy spent by rounds that each make one Gaussian release on one sampled cohort.
+
+    Attributes:
+        delta: What `epsilon` is for.
+        adjacency: How the two populations differ that the guarantee makes hard to tell apart.
+    """
+
+    def __init__(self, privacy: Privacy, sampler: Sampler, population: int, delta: float) -> None:
+        if not isinstance(delta, numbers.Real) or not 0 < delta < 1:
+            raise ValueError(f"delta must lie strictly between 0 and 1, as 1e-5, not {delta!r}.")
+        size = _cohort_size(sampler, population)
+        if size is not None and not math.isclose(size, privacy.clients_per_round, rel_tol=1e-6):
+            raise ValueError(
+                f"The private aggregator has clients_per_round={privacy.clients_per_round:g}, but "
+                f"a cohort of this run has {size:.10g} clients"
+                f"{' on average' if isinstance(sampler, Poisson) else ''}. Make the two agree."
+            )
+        self.delta = float(delta)
+        poisson = isinstance(sampler, Poisson)
+        self.adjacency = "add or remove one client" if poisson else "replace one client"
+        self._round = _one_round(float(privacy.noise_multiplier), sampler, population)
+
+    def epsilon(self, rounds: int) -> float:
+        """After that many rounds. Without noise it is infinite."""
+        from dp_accounting.rdp import compute_epsilon
+
+        if rounds == 0:
+            return 0.0
+        return float(compute_epsilon(self._round.orders, self._round.rdp * rounds, self.delta)[0])
+
+
+def calibrate_noise(
+    target_epsilon: float,
+    *,
+    rounds: int,
+    num_clients: int,
+    clients_per_round: int | None = None,
+    sampler: Sampler | None = None,
+    delta: float = 1e-5,
+    releases: int = 1,
+) -> float:
+    """The least `noise_multiplier`, to 0.1%, with which a run ends at or below `target_epsilon`.
+
+    Args:
+        target_epsilon: The budget for the whole run.
+        rounds: As in `wb.train`, like `clients_per_round`, `sampler` and `delta`.
+        num_clients: The whole population, `len(data)`.
+        releases: How many private aggregators get this multiplier: 2 for Mime or SCAFFOLD.
+    """
+    from scipy import optimize
+
+    if not isinstance(target_epsilon, numbers.Real) or not 0 < target_epsilon < math.inf:
+        raise ValueError(f"target_epsilon must be a finite number above 0, not {target_epsilon!r}.")
+    for name, count in (("rounds", rounds), ("num_clients", num_clients), ("releases", releases)):
+        check_whole(name, count, 1)
+    chosen = samplers.resolve(sampler, clients_per_round, num_clients)
+    size = _cohort_size(chosen, num_clients) or num_clients
+
+    def excess(log_noise: float) -> float:
+        accountant = Accountant(Privacy(math.exp(log_noise), size), chosen, num_clients, delta)
+        return math.log1p(accountant.epsilon(rounds)) - math.log1p(target_epsilon)
+
+    low, high = map(math.log, _NOISE_RANGE)
+    if excess(high) > 0 or excess(low) < 0:
+        raise ValueError(
+            f"No noise multiplier from {_NOISE_RANGE[0]:g} to {_NOISE_RANGE[1]:g} gives an epsilon "
+            f"of {target_epsilon:g} in {rounds} rounds. Usual targets lie between 0.1 and 100."
+        )
+    tolerance = 4e-4
+    root = optimize.brentq(excess, low, high, xtol=tolerance)
+    return math.exp(root + tolerance) * math.sqrt(releases)
+
+
+def _cohort_size(sampler: Sampler, population: int) -> float | None:
+    """The expected size, if the sampler is one that we know."""
+    if isinstance(sampler, Poisson):
+        return sampler.rate * population
+    return sampler.size if isinstance(sampler, Uniform) else None
+
+
+def _one_round(noise_multiplier: float, sampler: Sampler, population: int) -> Any:
+    import dp_accounting as dp
+
+    event: dp.DpEvent
+    if isinstance(sampler, Poisson):
+        relation = dp.NeighboringRelation.ADD_OR_REMOVE_ONE
+        event = dp.PoissonSampledDpEvent(sampler.rate, dp.GaussianDpEvent(noise_multiplier))
+    else:
+        # Replacing a client moves a sum twice as far as removing it, the adaptive clip's count of
+        # halves too. dp-accounting leaves that factor to its caller.
+        relation = dp.NeighboringRelation.REPLACE_ONE
+        event = dp.GaussianDpEvent(noise_multiplier / 2)
+        if isinstance(sampler, Uniform) and sampler.size < population:
+            event = dp.SampledWithoutReplacementDpEvent(population, sampler.size, event)
+    with _without_notes_on_orders():
+        accountant = dp.rdp.RdpAccountant(neighboring_relation=relation)
+        return accountant.compose(event if noise_multiplier else dp.NonPrivateDpEvent())
+
+
+@contextlib.contextmanager
+def _without_notes_on_orders() -> Iterator[None]:
+    """dp-accounting logs each Rényi order that it leaves out, which can only raise epsilon."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "failed to converge" not in str(record.msg)
+
+    from absl import logging as absl_logging
+
+    logger = absl_logging.get_absl_logger()
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
