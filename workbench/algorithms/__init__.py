@@ -3,7 +3,13 @@
 from workbench.algorithms.base import Algorithm, ClientResult, ClientWeighting
 from workbench.algorithms.client import Client
 from workbench.algorithms.fed_avg import build_unweighted_fed_avg, build_weighted_fed_avg
+from workbench.algorithms.fed_nova import build_fed_nova
+from workbench.algorithms.fed_prox import build_unweighted_fed_prox, build_weighted_fed_prox
+from workbench.algorithms.fed_sgd import build_fed_sgd
+from workbench.algorithms.mime import build_unweighted_mime, build_weighted_mime
+from workbench.algorithms.mime_lite import build_unweighted_mime_lite, build_weighted_mime_lite
 from workbench.algorithms.process import LearningProcess, build_process
+from workbench.algorithms.scaffold import build_scaffold
 
 __all__ = [
     "Algorithm",
@@ -11,7 +17,16 @@ __all__ = [
     "ClientResult",
     "ClientWeighting",
     "LearningProcess",
+    "build_fed_nova",
+    "build_fed_sgd",
     "build_process",
+    "build_scaffold",
     "build_unweighted_fed_avg",
+    "build_unweighted_fed_prox",
+    "build_unweighted_mime",
+    "build_unweighted_mime_lite",
     "build_weighted_fed_avg",
+    "build_weighted_fed_prox",
+    "build_weighted_mime",
+    "build_weighted_mime_lite",
 ]

@@ -67,6 +67,9 @@ class Algorithm(abc.ABC):
         optimizer_state, x = optimizer.next(state["server_optimizer"], x, means["model"])
         return x, {**state, "server_optimizer": optimizer_state}
 
+    def check_population(self, size: int) -> None:  # noqa: B027  (optional)
+        """Raises if the algorithm's settings do not suit data of that many clients."""
+
     def upload_like(self, slot: str, x: Weights) -> Tree:
         """A nest with the shapes of a slot's uploads."""
         return x

@@ -176,7 +176,7 @@ def inspect_client(round_: Round, client: ClientId, steps: int | None = None) ->
     return ClientOutput(uploads, done.report["weight"].item(), weights, metrics, state)
 
 
-def warn_of_non_finite(output: LearningProcessOutput) -> bool:
+def warn_of_non_finite(output: LearningProcessOutput, stacklevel: int = 3) -> bool:
     """Warns if the round left clients out for their updates, and says whether it did."""
     table = output.metrics["clients"]
     bad = [c for c, s in zip(table["client"], table["status"], strict=True) if s == "non-finite"]
@@ -187,6 +187,6 @@ def warn_of_non_finite(output: LearningProcessOutput) -> bool:
             "left out. Look for NaN in its data, or lower the learning rate. This is said once; "
             "the clients' table has the status 'non-finite' for every case.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
     return bool(bad)

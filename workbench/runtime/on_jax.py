@@ -120,3 +120,7 @@ def device_of(result: Tensor) -> str:
 
 def split_cpu(count: int) -> None:
     jax.config.update("jax_num_cpu_devices", count)
+
+
+def device_kind(device: str) -> str:
+    return str(_devices()[device].device_kind)

@@ -210,3 +210,9 @@ def split_cpu(count: int) -> None:
     """Makes logical CPUs. A RuntimeError means that it is too late."""
     parts = [tf.config.LogicalDeviceConfiguration()] * count
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+
+
+def device_kind(device: str) -> str:
+    """An accelerator's make and model."""
+    physical = tf.config.list_physical_devices(device.partition(":")[0])[0]
+    return str(tf.config.experimental.get_device_details(physical).get("device_name", device))

@@ -1,0 +1,1 @@
+"""Whole runs: training, what a run keeps, and ways to compare runs."""

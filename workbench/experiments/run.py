@@ -1,0 +1,147 @@
+"""`Run`: the outcome of `wb.train`."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+import pandas as pd
+
+from workbench.algorithms.state import ServerState
+from workbench.data.federated import ClientId, FederatedData
+from workbench.experiments.experiment import Experiment
+from workbench.experiments.records import Record, digest
+from workbench.runtime import trees
+from workbench.runtime.model import PureModel
+from workbench.runtime.weights import ModelWeights
+
+if TYPE_CHECKING:
+    from workbench.experiments.spread import Evaluation
+
+_CLIENT_COLUMNS = {
+    "client": object,
+    "num_examples": int,
+    "loss": float,
+    "update_norm": float,
+    "status": str,
+}
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Run:
+    """The tables and the weights of a run, up to its last whole round.
+
+    Attributes:
+        state: What the next round would start from.
+        start: The digest and the probes of the initial weights.
+        records: What was kept of each round.
+        loop: The loop that trained, and `loop_reason`, why.
+        devices: Those that it was given; `placement` says where the work really went.
+        environment: The versions and the hardware.
+        privacy: The `delta` and the `adjacency` that `history.epsilon` is for, if it is private.
+        stopped: Why it has fewer rounds than were asked for: "callback" or "interrupt".
+    """
+
+    state: ServerState
+    start: tuple[str, np.ndarray]
+    records: list[Record]
+    loop: str
+    loop_reason: str
+    devices: tuple[str, ...]
+    block_width: int | None
+    environment: dict[str, Any]
+    privacy: dict[str, Any] | None
+    stopped: str | None = None
+    experiment: Experiment | None = None
+    pure_model: PureModel | None = None
+
+    @property
+    def rounds(self) -> int:
+        return len(self.records)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row for each round. `train_` figures are from during training, `test_` from after it."""
+        rows = [record.row for record in self.records[:]]
+        columns = list(
+            dict.fromkeys(
+                [*max(rows, key=len, default=["round"]), *(k for row in rows for k in row)]
+            )
+        )
+        return pd.DataFrame(rows, columns=columns)
+
+    @property
+    def clients(self) -> pd.DataFrame:
+        """A row for each round and each client chosen for it."""
+        records = self.records[:]
+        table = {
+            "round": pd.Series(
+                [r.row["round"] for r in records for _ in r.clients["client"]], dtype=int
+            )
+        }
+        for name, dtype in _CLIENT_COLUMNS.items():
+            table[name] = pd.Series(
+                [value for r in records for value in r.clients[name]], dtype=dtype
+            )
+        return pd.DataFrame(table).infer_objects()
+
+    @property
+    def weights(self) -> ModelWeights:
+        """The server's final weights, as NumPy arrays."""
+        return trees.to_numpy(self.state.weights)
+
+    @property
+    def fingerprint(self) -> str:
+        """A short hash of the final weights. Equal fingerprints mean equal bits."""
+        return digest(self.state.weights)
+
+    @property
+    def placement(self) -> dict[str, int]:
+        """How many client updates each device really computed."""
+        counts = sum(
+            (collections.Counter(r.placement) for r in self.records), collections.Counter()
+        )
+        return dict(sorted(counts.items()))
+
+    def model(self, client: ClientId | None = None) -> keras.Model:
+        """A new, compiled Keras model with the final weights, and `client`'s own local layers."""
+        if self.pure_model is None:
+            raise ValueError("This run has no model. Pass model_fn to wb.load_run.")
+        layout, weights = self.pure_model.layout, self.state.weights
+        if client is not None and layout.is_personal:
+            if client not in self.state.clients:
+                raise KeyError(f"Client {client!r} never trained, so it has no weights of its own.")
+            weights = layout.join(
+                layout.split(weights)._replace(**self.state.clients[client]["weights"])
+            )
+        return self.pure_model.to_keras(weights)
+
+    def evaluate(
+        self,
+        data: FederatedData,
+        *,
+        fine_tune: FederatedData | None = None,
+        epochs: int = 1,
+        batch_size: int | None = 20,
+        hparams: Mapping[str, Any] | None = None,
+    ) -> "Evaluation":
+        """A row for each client of `data`, after `epochs` on its part of `fine_tune`, if given."""
+        from workbench.experiments.spread import evaluate
+
+        return evaluate(self, data, fine_tune, epochs, batch_size, hparams or {})
+
+    def plot(self, x: str = "round") -> Any:
+        """Loss and metrics against "round", "seconds", "bytes" or "epsilon"."""
+        from workbench.views.runs import plot_run
+
+        return plot_run(self, x)
+
+    def __repr__(self) -> str:
+        return f"Run(rounds={self.rounds}, loop={self.loop!r}, fingerprint={self.fingerprint!r})"
+
+    def _repr_html_(self) -> str:
+        from workbench.views.runs import describe_run
+
+        return describe_run(self)

@@ -1,0 +1,145 @@
+"""`wb.train`: rounds of a process on federated data."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.algorithms.process import LearningProcess, warn_of_non_finite
+from workbench.data.checks import check_whole
+from workbench.data.federated import FederatedData
+from workbench.experiments import progress as progress_bar
+from workbench.experiments import samplers
+from workbench.experiments.attacks import Attack
+from workbench.experiments.experiment import Experiment, Session
+from workbench.experiments.participation import Failures
+from workbench.experiments.records import digest, environment, probes
+from workbench.experiments.run import Run
+from workbench.loops.planned import Batching, PerClient
+from workbench.runtime.devices import resolve as resolve_devices
+
+Callback = Callable[[Run], Any]
+
+
+def train(
+    process: LearningProcess,
+    data: FederatedData,
+    *,
+    rounds: int,
+    clients_per_round: int | None = None,
+    batch_size: int | None = 20,
+    epochs: PerClient = 1,
+    local_steps: PerClient | None = None,
+    shuffle: bool = True,
+    sampler: samplers.Sampler | None = None,
+    test_data: Any = None,
+    eval_every: int = 1,
+    seed: int = 0,
+    hparams: Mapping[str, Any] | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    attack: Attack | None = None,
+    failures: Failures | None = None,
+    delta: float = 1e-5,
+    devices: Any = None,
+    block_width: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    progress: bool = True,
+) -> Run:
+    """Trains for `rounds` rounds. An interrupt returns the run up to its last whole round.
+
+    Args:
+        process: From one of the `wb.algorithms.build_` functions.
+        data: The clients.
+        rounds: How many rounds the run has in the end.
+        clients_per_round: Drawn uniformly. None means all clients.
+        batch_size: None means a client's whole data. A short last batch is kept.
+        epochs: Passes over a client's data: a number, a dict by id or a function of the id.
+        local_steps: Replaces `epochs`, in the same forms. Further epochs begin as needed.
+        shuffle: Whether each epoch of each client in each round has an order of its own.
+        sampler: Replaces `clients_per_round`; see `wb.samplers`.
+        test_data: `(x, y)` or `FederatedData`, for the `test_` columns, which are pooled figures.
+        eval_every: Rounds between evaluations. The last round is always evaluated.
+        seed: Fixes the initial weights and every draw.
+        hparams: Such as `{"client_learning_rate": 0.1}`; nothing compiles again.
+        class_weight: The weight of each class in the training loss, as in Keras's `fit`.
+        attack: See `wb.attacks`.
+        failures: Drop-outs and stragglers; see `wb.Failures`.
+        delta: What `history.epsilon` is computed for, with a private aggregator.
+        devices: Names from `wb.devices.available()`, or a `tf.distribute` strategy.
+        block_width: On JAX, how many clients are vectorised together; 16 on an accelerator.
+        callbacks: Each is called with the run after each round, and returns True to stop it.
+        progress: Whether to show a progress bar.
+    """
+    _check(process, data, rounds, callbacks)
+    experiment = Experiment(
+        process,
+        data,
+        samplers.resolve(sampler, clients_per_round, len(data)),
+        Batching(batch_size, epochs, local_steps, shuffle, class_weight),
+        seed,
+        dict(hparams or {}),
+        attack,
+        failures,
+        test_data,
+        eval_every,
+        delta,
+    )
+    session = Session(experiment, resolve_devices(devices), block_width)
+    run = new_run(session)
+    with progress_bar.shown(run, rounds) if progress else contextlib.nullcontext() as bar:
+        _continue(run, session, rounds, [*callbacks, *([bar] if bar else [])])
+    for callback in callbacks:
+        getattr(callback, "on_end", lambda run: None)(run)
+    return run
+
+
+def _check(process: Any, data: Any, rounds: Any, callbacks: Any) -> None:
+    if not isinstance(process, LearningProcess):
+        raise TypeError(
+            f"process must be a LearningProcess, not a {type(process).__name__}. Build one, as in "
+            "wb.algorithms.build_weighted_fed_avg(model_fn, wb.optimizers.build_sgdm(0.1))."
+        )
+    if not isinstance(data, FederatedData):
+        raise TypeError(
+            f"data must be FederatedData, not a {type(data).__name__}. Use wb.data.from_clients "
+            "for a dict of clients, or wb.data.iid or wb.data.dirichlet to divide (x, y)."
+        )
+    check_whole("rounds", rounds, 0)
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise TypeError(f"callbacks must be a list of functions of the run, not {callbacks!r}.")
+
+
+def new_run(session: Session) -> Run:
+    """The run before its first round."""
+    state, site, accountant = session.initial_state(), session.site, session.accountant
+    return Run(
+        state,
+        (digest(state.weights), probes(state.weights)),
+        [],
+        *site.choice,
+        site.devices,
+        site.block_width,
+        environment(site.devices[0]),
+        {"delta": accountant.delta, "adjacency": accountant.adjacency} if accountant else None,
+        experiment=session.experiment,
+        pure_model=session.experiment.process.setup.model,
+    )
+
+
+def _continue(run: Run, session: Session, rounds: int, callbacks: Sequence[Callback]) -> None:
+    warned = False
+    try:
+        while run.rounds < rounds and not run.stopped:
+            output, record = session.advance(run.state, last=run.rounds + 1 == rounds)
+            run.records.append(record)
+            run.state = output.state
+            run.loop, run.loop_reason = session.site.choice
+            warned = warned or warn_of_non_finite(output, stacklevel=4)
+            answers = [callback(run) for callback in callbacks]
+            if any(isinstance(a, bool | np.bool_) and a for a in answers) and run.rounds < rounds:
+                run.stopped = "callback"
+                record.row.update(session.test_metrics(run.state))
+    except KeyboardInterrupt:
+        del run.records[run.state.round :]
+        run.stopped = "interrupt"
