@@ -24,6 +24,7 @@ _MODULES = {
     "optimizers": "optimizers",
     "samplers": "experiments.samplers",
     "attacks": "experiments.attacks",
+    "teaching": "teaching",
     "views": "views",
     "widgets": "views.widgets",
 }
@@ -33,6 +34,7 @@ _NAMES = {
     "FederatedData": "data",
     "ModelWeights": "runtime.weights",
     "Run": "experiments.run",
+    "assert_not_contains_unsecure_aggregation": "algorithms.security",
     "calibrate_noise": "experiments.privacy",
     "train": "experiments.training",
 }

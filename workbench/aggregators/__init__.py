@@ -11,9 +11,18 @@ from workbench.aggregators.base import (
     UnweightedAggregationFactory,
     WeightedAggregationFactory,
 )
-from workbench.aggregators.metrics import sum_then_finalize
+from workbench.aggregators.bounds import AdaptiveBound
+from workbench.aggregators.broadcasts import quantized_broadcast, top_k_broadcast
+from workbench.aggregators.compression import compression_aggregator, quantization, top_k
+from workbench.aggregators.metrics import secure_sum_then_finalize, sum_then_finalize
+from workbench.aggregators.private import dp_aggregator
+from workbench.aggregators.robust import clipping, robust_aggregator, zeroing
+from workbench.aggregators.secure import secure_aggregator, secure_sum
+from workbench.aggregators.selection import krum
+from workbench.aggregators.trimming import median, trimmed_mean
 
 __all__ = [
+    "AdaptiveBound",
     "Aggregate",
     "AggregationFactory",
     "Distributor",
@@ -22,6 +31,21 @@ __all__ = [
     "Sender",
     "UnweightedAggregationFactory",
     "WeightedAggregationFactory",
+    "clipping",
+    "compression_aggregator",
+    "dp_aggregator",
+    "krum",
     "mean",
+    "median",
+    "quantization",
+    "quantized_broadcast",
+    "robust_aggregator",
+    "secure_aggregator",
+    "secure_sum",
+    "secure_sum_then_finalize",
     "sum_then_finalize",
+    "top_k",
+    "top_k_broadcast",
+    "trimmed_mean",
+    "zeroing",
 ]

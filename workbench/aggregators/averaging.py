@@ -12,6 +12,7 @@ from workbench.aggregators.base import (
     UnweightedAggregationFactory,
     WeightedAggregationFactory,
 )
+from workbench.aggregators.checks import check_flag
 from workbench.runtime import trees
 from workbench.runtime.trees import Tensor, Tree
 
@@ -36,4 +37,5 @@ class UnweightedMean(_Mean, UnweightedAggregationFactory):
 
 def mean(weighted: bool = True) -> AggregationFactory:
     """sum(w_i v_i) / sum(w_i), with w_i = 1 if not `weighted`."""
+    check_flag("weighted", weighted)
     return WeightedMean() if weighted else UnweightedMean()

@@ -122,11 +122,12 @@ def _without_notes_on_orders() -> Iterator[None]:
     def keep(record: logging.LogRecord) -> bool:
         return "failed to converge" not in str(record.msg)
 
-    from absl import logging as absl_logging
-
-    logger = absl_logging.get_absl_logger()
+    # absl gives the root logger a handler for good if it finds none.
+    logger, placeholder = logging.getLogger("absl"), logging.NullHandler()
+    logging.root.addHandler(placeholder)
     logger.addFilter(keep)
     try:
         yield
     finally:
         logger.removeFilter(keep)
+        logging.root.removeHandler(placeholder)

@@ -1,0 +1,104 @@
+"""The mean with user-level differential privacy.
+
+McMahan et al., "Learning Differentially Private Recurrent Language Models" (2018), with the
+adaptive clip of Andrew et al. (2021).
+"""
+
+import dataclasses
+
+from keras import ops
+
+from workbench.aggregators import bounds
+from workbench.aggregators.base import (
+    Aggregate,
+    AggregationFactory,
+    Message,
+    Privacy,
+    Sender,
+    UnweightedAggregationFactory,
+)
+from workbench.aggregators.bounds import AdaptiveBound, Bound
+from workbench.aggregators.checks import check_number
+from workbench.runtime import keys, trees
+from workbench.runtime.trees import Tensor, Tree
+
+PRIVATE_BOUND = AdaptiveBound(0.1, 0.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class PrivateMean(UnweightedAggregationFactory):
+    noise_multiplier: float
+    clients_per_round: float
+    clip: Bound
+    count_stddev: float | None  # None if the clip is fixed, so that no count is released.
+
+    @property
+    def privacy(self) -> Privacy:
+        return Privacy(self.noise_multiplier, self.clients_per_round)
+
+    @property
+    def value_noise_multiplier(self) -> float:
+        """What is left for the sum, once the count has had its share of the budget."""
+        if self.count_stddev is None or self.noise_multiplier == 0:
+            return self.noise_multiplier
+        return (self.noise_multiplier**-2 - (2 * self.count_stddev) ** -2) ** -0.5
+
+    def initialize(self, specs: Tree) -> Tree:
+        return self.clip.initialize()
+
+    def encode(self, state: Tree, value: Tree, sender: Sender) -> Message:
+        norm = trees.norm(value)
+        # Votes of -1/2 and 1/2 move the count half as far as 0 and 1 would when a client joins.
+        vote = self.clip.vote(state, norm) - 0.5
+        return Message((bounds.clipped(value, norm, self.clip.value(state)), vote))
+
+    def decode(self, state: Tree, total: Message, key: Tensor) -> Aggregate:
+        (value, votes), bound, m = total.summed, self.clip.value(state), self.clients_per_round
+        stddev = self.value_noise_multiplier * bound
+
+        def noisy_mean(number: int, x: Tensor) -> Tensor:
+            noise = stddev * keys.normal(keys.fold(key, number), tuple(x.shape))
+            return (x + ops.cast(noise, x.dtype)) / m
+
+        numbered = enumerate(trees.leaves(value), 1)
+        result = trees.refill(value, (noisy_mean(*leaf) for leaf in numbered))
+        if self.count_stddev is not None:
+            votes = votes + self.count_stddev * keys.normal(keys.fold(key, 0), ())
+            state = self.clip.next(state, ops.clip(votes / m + 0.5, 0.0, 1.0))
+        return Aggregate(state, result, {"clipping_norm": bound, "noise_stddev": stddev / m})
+
+
+def dp_aggregator(
+    noise_multiplier: float,
+    clients_per_round: float,
+    *,
+    clip: float | AdaptiveBound = PRIVATE_BOUND,
+    count_stddev: float | None = None,
+) -> AggregationFactory:
+    """(sum of the updates clipped to norm C + Gaussian noise) / clients_per_round.
+
+    Args:
+        noise_multiplier: z, for the sum and the adaptive clip's count together. With a fixed clip
+            the noise has the deviation z C. See `wb.calibrate_noise`.
+        clients_per_round: m, the cohort's size, or its expected size under Poisson sampling.
+        clip: C. A number fixes it; by default it follows the median of the clients' norms.
+        count_stddev: s, the noise on an adaptive clip's count, by default 0.05 m. The sum then
+            gets the deviation C / sqrt(1/z² - 1/(2s)²), so z must be below 2s.
+    """
+    check_number("noise_multiplier", noise_multiplier, at_least=0)
+    check_number("clients_per_round", clients_per_round, above=0)
+    z, m, bound = float(noise_multiplier), float(clients_per_round), bounds.as_bound("clip", clip)
+    if not isinstance(bound, AdaptiveBound):
+        if count_stddev is not None:
+            raise ValueError("A fixed clip releases no count, so leave count_stddev out.")
+        return PrivateMean(z, m, bound, None)
+    if count_stddev is None:
+        count_stddev = m / 20 if z else 0.0
+    check_number("count_stddev", count_stddev, at_least=0)
+    if z and z >= 2 * count_stddev:
+        raise ValueError(
+            f"With noise_multiplier={z:g}, the adaptive clip's count (noise {count_stddev:g}) "
+            "would use up the whole budget. Fix the clip, as in clip=1.0, or pass a count_stddev "
+            f"above {z / 2:g}, such as {z:g}. The default needs over {10 * z:g} clients per round."
+        )
+    return PrivateMean(z, m, bound, float(count_stddev))
