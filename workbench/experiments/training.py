@@ -42,6 +42,7 @@ def train(
     failures: Failures | None = None,
     delta: float = 1e-5,
     devices: Any = None,
+    cluster: Any = None,
     block_width: int | None = None,
     callbacks: Sequence[Callback] = (),
     progress: bool = True,
@@ -67,6 +68,7 @@ def train(
         failures: Drop-outs and stragglers; see `wb.Failures`.
         delta: What `history.epsilon` is computed for, with a private aggregator.
         devices: Names from `wb.devices.available()`, or a `tf.distribute` strategy.
+        cluster: A Dask `Client`, whose workers share each cohort.
         block_width: On JAX, how many clients are vectorised together; 16 on an accelerator.
         callbacks: Each is called with the run after each round, and returns True to stop it.
         progress: Whether to show a progress bar.
@@ -87,7 +89,10 @@ def train(
     )
     session = Session(experiment, resolve_devices(devices), block_width)
     run = new_run(session)
-    with progress_bar.shown(run, rounds) if progress else contextlib.nullcontext() as bar:
+    with (
+        _sharding(cluster, session, devices is not None),
+        progress_bar.shown(run, rounds) if progress else contextlib.nullcontext() as bar,
+    ):
         _continue(run, session, rounds, [*callbacks, *([bar] if bar else [])])
     for callback in callbacks:
         getattr(callback, "on_end", lambda run: None)(run)
@@ -108,6 +113,14 @@ def _check(process: Any, data: Any, rounds: Any, callbacks: Any) -> None:
     check_whole("rounds", rounds, 0)
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise TypeError(f"callbacks must be a list of functions of the run, not {callbacks!r}.")
+
+
+def _sharding(client: Any, session: Session, named: bool) -> contextlib.AbstractContextManager:
+    if client is None:
+        return contextlib.nullcontext()
+    from workbench.experiments import cluster  # Dask is optional.
+
+    return cluster.sharding(client, session.site, named)
 
 
 def new_run(session: Session) -> Run:

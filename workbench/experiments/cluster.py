@@ -1,0 +1,199 @@
+"""Beyond one machine: the blocks of a cohort, or whole runs, on the workers of a Dask cluster."""
+
+import contextlib
+import dataclasses
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from workbench.algorithms.process import LearningProcess
+from workbench.algorithms.programs import Programs
+from workbench.algorithms.site import Done, Job, Site
+from workbench.data.federated import FederatedData
+from workbench.experiments import training
+from workbench.experiments.experiment import Experiment
+from workbench.experiments.records import environment
+from workbench.experiments.run import Run
+from workbench.loops import blocks
+from workbench.loops.feeds import Feed, Member
+from workbench.loops.planned import Batching, PlannedFeed
+from workbench.runtime import backend, devices, parcels, trees
+from workbench.runtime.backend import engine
+from workbench.runtime.model import PureModel
+from workbench.runtime.trees import Tree
+from workbench.runtime.weights import layers_of
+
+# A run uses all of a worker's cores, and catching warnings is not safe for threads.
+_ONE_RUN = threading.Lock()
+
+
+@contextlib.contextmanager
+def sharding(client: Any, site: Site, named: bool) -> Iterator[None]:
+    """Inside, workers run the site's blocks: on its devices if `named`, else on their own first."""
+    parcels.require_client(client)
+    if site.fit and site.fit.stateful_operations:
+        warnings.warn(
+            f"The model draws with {site.fit.stateful_operations[0]}, which no seed reaches, so "
+            "the result depends on which worker takes which client. Draw with keras.random instead.",
+            stacklevel=4,
+        )
+    traits, names = _traits(site.programs.setup.model), site.devices if named else None
+    make = partial(_site, site.programs, traits, site.feed, names, site.block_width)
+    with parcels.sent(client, make) as parcel:
+        site.remote = _Workers(client, parcel, environment(site.devices[0]))
+        try:
+            yield
+        finally:
+            site.remote = None
+
+
+@dataclasses.dataclass
+class _Workers:
+    client: Any
+    parcel: str
+    environment: dict[str, Any]
+    numbers: dict[str, int] = dataclasses.field(default_factory=dict)
+    warned: bool = False
+
+    def run(self, job: Job, cohort: list[Sequence[Member]]) -> Iterator[Done]:
+        slots: Sequence[str | None] = parcels.slots(self.client) or [None]  # type: ignore[list-item]
+        shared = parcels.share(self.client, job._replace(broadcast=_on_host(job.broadcast)))
+
+        def submit(i: int) -> parcels.Call:
+            members = [member._replace(state=_on_host(member.state)) for member in cohort[i]]
+            turn, slot = divmod(i, len(slots))
+            call = partial(_run_block, self.parcel, members, turn)
+            return parcels.Call(self.client, call, shared, preferred=slots[slot])
+
+        for done, address, theirs in blocks.in_order(submit, len(cohort), 4 * len(slots)):
+            self._compare(theirs)
+            number = self.numbers.setdefault(address, len(self.numbers))
+            summed, kept = trees.map(engine.tensor, (done.summed, done.kept))
+            placement = {f"worker {number}/{name}": n for name, n in done.placement.items()}
+            yield done._replace(summed=summed, kept=kept, placement=placement)
+
+    def _compare(self, theirs: dict[str, Any]) -> None:
+        ours = self.environment
+        unlike = [name for name in ours if name != "cores" and theirs.get(name) != ours[name]]
+        if unlike and not self.warned:
+            self.warned = True
+            listed = "; ".join(f"{k} {theirs.get(k)} there, {ours[k]} here" for k in unlike)
+            warnings.warn(
+                f"A worker is unlike this machine ({listed}), so the last bits of the result may "
+                "differ from a local run's, and between runs if the workers are unlike each other.",
+                stacklevel=2,
+            )
+
+
+def _site(
+    programs: Programs,
+    traits: dict[str, Any],
+    feed: Feed,
+    names: tuple[str, ...] | None,
+    block_width: int | None,
+) -> Site:
+    _require_same(programs.setup.model, traits)
+    return Site(programs, feed, devices.resolve(names), block_width)
+
+
+def _run_block(
+    parcel: str, members: Sequence[Member], turn: int, job: Job
+) -> tuple[Done, str, dict[str, Any]]:
+    site = parcels.opened(parcel)
+    device = site.devices[turn % len(site.devices)]
+    done = site.run_block(job, members, device)
+    done = done._replace(summed=_on_host(done.summed), kept=_on_host(done.kept))
+    return done, parcels.worker(), environment(device)
+
+
+def train_each(
+    client: Any, calls: Sequence[tuple[LearningProcess, FederatedData, Mapping[str, Any]]]
+) -> list[Run]:
+    """`wb.train(process, data, **options)` for each call, every run whole on one worker.
+
+    A worker gets each distinct process, data and test data once, and so compiles a process once.
+    """
+    parcels.require_client(client)
+    with contextlib.ExitStack() as stack:
+        names: dict[int, str] = {}
+
+        def send(value: Any) -> str:
+            if id(value) not in names:
+                model = value.setup.model if isinstance(value, LearningProcess) else None
+                make = partial(_unpacked, value, model and _traits(model))
+                names[id(value)] = stack.enter_context(parcels.sent(client, make))
+            return names[id(value)]
+
+        large = [{"process": p, "data": d, "test_data": o.get("test_data")} for p, d, o in calls]
+        for process, data, options in calls:
+            training._check(process, data, options.get("rounds"), options.get("callbacks", ()))
+            _give_weights(process.setup.model, data)
+        sent = [{name: send(value) for name, value in given.items()} for given in large]
+        pending = []
+        for parts, (_, _, options) in zip(sent, calls, strict=True):
+            small = {name: value for name, value in options.items() if name not in parts}
+            pending.append(parcels.Call(client, partial(_train, parts, small)))
+            stack.callback(pending[-1].cancel)
+        return [_at_home(*c.result(), given) for c, given in zip(pending, large, strict=True)]
+
+
+def _give_weights(model: PureModel, data: FederatedData) -> None:
+    """Builds a model that waits for data, as training here would have, for `run.model()`."""
+    if not model.keras.built and (sample := PlannedFeed(data, Batching(), model.floats).sample()):
+        model.ensure_built(sample[1].x)
+
+
+def _unpacked(value: Any, traits: dict[str, Any] | None) -> Any:
+    if traits:
+        _require_same(value.setup.model, traits)
+    return value
+
+
+def _train(parts: dict[str, str], options: dict[str, Any]) -> tuple[Run, dict[str, Any], list[Any]]:
+    """A run without what its caller has already, the rest of its experiment, and its warnings."""
+    large = {name: parcels.opened(parcel) for name, parcel in parts.items()}
+    with _ONE_RUN, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default", RuntimeWarning)
+        run = training.train(**large, **{**options, "progress": False})
+    assert run.experiment
+    fields = (field.name for field in dataclasses.fields(run.experiment) if field.init)
+    rest = {name: getattr(run.experiment, name) for name in fields if name not in parts}
+    run.state, run.experiment, run.pure_model = _on_host(run.state), None, None
+    return run, rest, [warning.message for warning in caught]
+
+
+def _at_home(run: Run, rest: dict[str, Any], caught: list[Any], large: dict[str, Any]) -> Run:
+    for message in caught:
+        warnings.warn(message, stacklevel=2)
+    run.state = trees.map(lambda x: engine.tensor(x) if isinstance(x, np.ndarray) else x, run.state)
+    run.experiment, run.pure_model = Experiment(**large, **rest), large["process"].setup.model
+    return run
+
+
+def _on_host(tree: Tree) -> Tree:
+    return trees.map(lambda leaf: np.asarray(leaf) if ops.is_tensor(leaf) else leaf, tree)
+
+
+def _traits(model: PureModel) -> dict[str, Any]:
+    """What a worker's own call of `model_fn` has to reproduce."""
+    policies = [layer.dtype_policy.name for layer in layers_of(model.keras)]
+    return {"backend": backend.NAME, "model": (model.architecture, policies)}
+
+
+def _require_same(model: PureModel, traits: dict[str, Any]) -> None:
+    if traits["backend"] != backend.NAME:
+        raise ValueError(
+            f"A worker's Keras runs on {backend.NAME}, not on {traits['backend']}. Start the "
+            f"workers with KERAS_BACKEND={traits['backend']}."
+        )
+    if traits != _traits(model):
+        raise ValueError(
+            "model_fn builds another model on a worker than it did here. If a global that it reads "
+            "has changed, build the process again. Workers do not share Keras's global settings, "
+            "so give the layers their dtype inside model_fn."
+        )
