@@ -36,6 +36,8 @@ _NAMES = {
     "Run": "experiments.run",
     "assert_not_contains_unsecure_aggregation": "algorithms.security",
     "calibrate_noise": "experiments.privacy",
+    "compare": "experiments.comparison",
+    "sweep": "experiments.sweeps",
     "train": "experiments.training",
 }
 __all__ = sorted([*_MODULES, *_NAMES])
