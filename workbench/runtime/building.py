@@ -8,6 +8,8 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.src.random import seed_generator
+from keras.src.utils import rng_utils
 
 from workbench.runtime import keys, trees
 from workbench.runtime.trees import Tree
@@ -33,9 +35,12 @@ def _seeded(seed: int) -> Iterator[None]:
         key = keys.derive(seed, "initial weights")
         random.seed(key.tobytes())
         np.random.seed(key)
+        # Other threads draw from `random` too (a Dask worker's do), so Keras gets its own.
+        seed_generator.python_random = rng_utils.random = random.Random(key.tobytes())
         try:
             yield
         finally:
+            seed_generator.python_random = rng_utils.random = random
             random.setstate(python_state)
             np.random.set_state(numpy_state)
 
