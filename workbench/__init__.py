@@ -35,9 +35,11 @@ _NAMES = {
     "ModelWeights": "runtime.weights",
     "Run": "experiments.run",
     "assert_not_contains_unsecure_aggregation": "algorithms.security",
+    "audit_randomness": "experiments.audit",
     "calibrate_noise": "experiments.privacy",
     "compare": "experiments.comparison",
     "sweep": "experiments.sweeps",
+    "load_run": "experiments.loading",
     "train": "experiments.training",
 }
 __all__ = sorted([*_MODULES, *_NAMES])

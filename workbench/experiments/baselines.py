@@ -1,0 +1,139 @@
+"""What federated runs are measured against: pooling all the data, and no collaboration at all.
+
+Both borrow one trial's model, client optimizer and batch size, and process as many examples as its
+clients do. Neither meets its aggregators, attackers or failures.
+"""
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.aggregators.averaging import mean
+from workbench.aggregators.metrics import sum_then_finalize
+from workbench.algorithms.base import ClientWeighting
+from workbench.algorithms.fed_avg import FedAvg
+from workbench.algorithms.process import LearningProcess
+from workbench.data.examples import as_examples
+from workbench.data.federated import FederatedData, from_clients, from_fn
+from workbench.experiments import samplers
+from workbench.experiments.trials import Trial
+from workbench.loops.planned import Batching
+from workbench.optimizers import build_sgdm
+from workbench.runtime import keys
+from workbench.runtime.weights import Layout
+
+MOST_SCORED = 32
+"""How many local models are scored where each has to meet all of the test data."""
+
+_ALL_SHARED = {"local": "shared", "local_statistics": "statistics"}
+_ALL_LOCAL = {"shared": "local", "statistics": "local_statistics"}
+_COHORT = ("clients_per_round", "sampler", "epochs", "local_steps")
+_NOT_BORROWED = ("attack", "failures", "hparams")
+_BUILT: weakref.WeakKeyDictionary[LearningProcess, dict[str, LearningProcess]]
+_BUILT = weakref.WeakKeyDictionary()
+
+
+class Baseline(NamedTuple):
+    trial: Trial
+    note: str  # Its budget and how it is scored, in words.
+    scored_on: str | None = None  # The test data that it meets, where that needs saying.
+
+
+def pooled(like: Trial, name: str) -> Baseline:
+    """One model on all the data, which sees in each round as many examples as a mean cohort."""
+    sizes = like.data.sizes.to_numpy()
+    total, examples = int(sizes.sum()), _examples_per_round(like, sizes)
+    per_epoch = -(-total // (like.option("batch_size") or max(total, 1)))
+    steps = max(1, round(examples * per_epoch / max(total, 1)))
+    options = {k: v for k, v in _borrowed(like).items() if k not in _COHORT}
+    trial = Trial(
+        _process(like.process, "pooled", _ALL_SHARED),
+        from_clients({"pooled": like.data.pooled()}),
+        options | {"local_steps": steps},
+    )
+    return Baseline(
+        trial,
+        f"One model on all {total:,} examples, with the client optimizer of {name!r}. It takes "
+        f"{steps:,} step{'s' * (steps > 1)} a round, to match a cohort's {examples:,.0f} examples.",
+    )
+
+
+def local(like: Trial, name: str) -> Baseline:
+    """Every client alone: the trial's cohorts and batches, with no weight ever shared."""
+    options, test_data = _borrowed(like), like.option("test_data")
+    note = f"Each client trains a model of its own, on the very batches that it has in {name!r}."
+    scored_on = None
+    if isinstance(test_data, FederatedData) and all(client in like.data for client in test_data):
+        scored_on = "own test data"
+        note += " Each test example is scored by its own client's model."
+    elif test_data is not None:
+        scored_on = "all test data"
+        options["test_data"] = _for_each_client(test_data, like.data)
+        note += f" Test figures average {len(options['test_data'])} of them, each on all test data."
+    trial = Trial(_process(like.process, "local", _ALL_LOCAL), like.data, options)
+    return Baseline(trial, note, scored_on)
+
+
+BASELINES: dict[str, Callable[[Trial, str], Baseline]] = {"pooled": pooled, "local": local}
+
+
+def _process(like: LearningProcess, kind: str, roles: Mapping[str, str]) -> LearningProcess:
+    """Plain training with `like`'s client optimizer, its weights in other roles. Compiled once."""
+    built, setup = _BUILT.setdefault(like, {}), like.setup
+    if kind not in built:
+        assert setup.client_optimizer
+        model = copy.copy(setup.model)
+        model._layout = Layout(tuple(roles.get(role, role) for role in model.layout.roles))
+        plain = dataclasses.replace(
+            setup,
+            algorithm=FedAvg(setup.algorithm.optimizers[setup.client_optimizer], build_sgdm(1.0)),
+            model=model,
+            aggregators={"model": mean()},
+            distributor=None,
+            metrics_aggregator=sum_then_finalize,
+            client_weighting=ClientWeighting.NUM_EXAMPLES,
+        )
+        built[kind] = LearningProcess(plain)
+    return built[kind]
+
+
+def _borrowed(like: Trial) -> dict[str, Any]:
+    """The trial's options, with the hyperparameters of its client optimizer alone."""
+    setup = like.process.setup
+    prefix = str(setup.client_optimizer).removesuffix("optimizer")
+    hparams = {
+        "client_" + name.removeprefix(prefix): value
+        for name, value in (like.option("hparams") or {}).items()
+        if name.startswith(prefix) and name not in setup.algorithm.hparams
+    }
+    return {k: v for k, v in like.options.items() if k not in _NOT_BORROWED} | {"hparams": hparams}
+
+
+def _examples_per_round(like: Trial, sizes: np.ndarray) -> float:
+    """How many examples a cohort is expected to process, counting repeats."""
+    ids = like.data.client_ids
+    batching = Batching(*map(like.option, ("batch_size", "epochs", "local_steps")))
+    widths = batching.widths(sizes)
+    epochs, rest = np.divmod(batching.steps(ids, sizes), np.maximum(1, -(-sizes // widths)))
+    each = epochs * sizes + rest * widths
+    sampler = samplers.resolve(like.option("sampler"), like.option("clients_per_round"), len(ids))
+    if isinstance(sampler, samplers.Uniform):
+        return float(each.mean() * sampler.size)
+    if isinstance(sampler, samplers.Poisson):
+        return float(each.sum() * sampler.rate)
+    of, rounds = dict(zip(ids, each, strict=True)), range(1, like.option("rounds") + 1)
+    cohorts = (sampler(ids, r, keys.generator(0, "cohort", r)) for r in rounds)
+    return float(np.mean([sum(of[client] for client in cohort) for cohort in cohorts]))
+
+
+def _for_each_client(test_data: Any, data: FederatedData) -> FederatedData:
+    """All of the test data, under the ids of evenly spaced clients that have examples."""
+    federated = isinstance(test_data, FederatedData)
+    examples = test_data.pooled() if federated else as_examples(test_data, "test_data")
+    ids = data.client_ids if data.on_demand else [c for c, n in data.sizes.items() if n]
+    places = np.linspace(0, len(ids) - 1, min(len(ids), MOST_SCORED)).round().astype(int)
+    return from_fn([ids[i] for i in places.tolist()], lambda _: examples)
