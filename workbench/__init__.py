@@ -37,6 +37,7 @@ _NAMES = {
     "assert_not_contains_unsecure_aggregation": "algorithms.security",
     "audit_randomness": "experiments.audit",
     "calibrate_noise": "experiments.privacy",
+    "first_divergence": "experiments.divergence",
     "compare": "experiments.comparison",
     "sweep": "experiments.sweeps",
     "load_run": "experiments.loading",

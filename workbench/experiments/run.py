@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import pandas as pd
 
 from workbench.algorithms.state import ServerState
 from workbench.data.federated import ClientId, FederatedData
+from workbench.experiments import settings as described
 from workbench.experiments.experiment import Experiment
 from workbench.experiments.records import Record, digest
 from workbench.runtime import trees
@@ -18,6 +20,7 @@ from workbench.runtime.model import PureModel
 from workbench.runtime.weights import ModelWeights
 
 if TYPE_CHECKING:
+    from workbench.experiments.replay import Replay
     from workbench.experiments.spread import Evaluation
 
 _CLIENT_COLUMNS = {
@@ -56,6 +59,14 @@ class Run:
     stopped: str | None = None
     experiment: Experiment | None = None
     pure_model: PureModel | None = None
+    _settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that fixes the run's numbers, as plain data. The data appears as a digest."""
+        if self.experiment and "data" not in self._settings:
+            self._settings = self._settings | described.of_data(self.experiment)
+        return self._settings
 
     @property
     def rounds(self) -> int:
@@ -131,6 +142,18 @@ class Run:
         from workbench.experiments.spread import evaluate
 
         return evaluate(self, data, fine_tune, epochs, batch_size, hparams or {})
+
+    def save(self, dir: str | os.PathLike[str]) -> None:
+        """Stores the run in a folder of its own, for `wb.load_run`, replacing one saved there."""
+        from workbench.experiments.storage import save
+
+        save(self, dir)
+
+    def replay(self, round: int, client: ClientId) -> "Replay":
+        """That client's batches, masks, losses and update in that round, computed again."""
+        from workbench.experiments.replay import replay
+
+        return replay(self, round, client)
 
     def plot(self, x: str = "round") -> Any:
         """Loss and metrics against "round", "seconds", "bytes" or "epsilon"."""

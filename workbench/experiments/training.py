@@ -1,6 +1,7 @@
 """`wb.train`: rounds of a process on federated data."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 from workbench.algorithms.process import LearningProcess, warn_of_non_finite
 from workbench.data.checks import check_whole
 from workbench.data.federated import FederatedData
+from workbench.experiments import checkpoints, samplers, settings
 from workbench.experiments import progress as progress_bar
-from workbench.experiments import samplers
 from workbench.experiments.attacks import Attack
 from workbench.experiments.experiment import Experiment, Session
 from workbench.experiments.participation import Failures
@@ -44,6 +45,7 @@ def train(
     devices: Any = None,
     cluster: Any = None,
     block_width: int | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
     callbacks: Sequence[Callback] = (),
     progress: bool = True,
 ) -> Run:
@@ -70,6 +72,8 @@ def train(
         devices: Names from `wb.devices.available()`, or a `tf.distribute` strategy.
         cluster: A Dask `Client`, whose workers share each cohort.
         block_width: On JAX, how many clients are vectorised together; 16 on an accelerator.
+        checkpoint_dir: A folder that keeps the run after every round. The same call continues
+            where it stopped, and a larger `rounds` extends it.
         callbacks: Each is called with the run after each round, and returns True to stop it.
         progress: Whether to show a progress bar.
     """
@@ -88,12 +92,12 @@ def train(
         delta,
     )
     session = Session(experiment, resolve_devices(devices), block_width)
-    run = new_run(session)
     with (
+        checkpoints.kept_in(checkpoint_dir, new_run(session), session, rounds) as (run, storing),
         _sharding(cluster, session, devices is not None),
         progress_bar.shown(run, rounds) if progress else contextlib.nullcontext() as bar,
     ):
-        _continue(run, session, rounds, [*callbacks, *([bar] if bar else [])])
+        _continue(run, session, rounds, [*storing, *callbacks, *([bar] if bar else [])])
     for callback in callbacks:
         getattr(callback, "on_end", lambda run: None)(run)
     return run
@@ -126,9 +130,10 @@ def _sharding(client: Any, session: Session, named: bool) -> contextlib.Abstract
 def new_run(session: Session) -> Run:
     """The run before its first round."""
     state, site, accountant = session.initial_state(), session.site, session.accountant
+    start = digest(state.weights), probes(state.weights)
     return Run(
         state,
-        (digest(state.weights), probes(state.weights)),
+        start,
         [],
         *site.choice,
         site.devices,
@@ -137,6 +142,7 @@ def new_run(session: Session) -> Run:
         {"delta": accountant.delta, "adjacency": accountant.adjacency} if accountant else None,
         experiment=session.experiment,
         pure_model=session.experiment.process.setup.model,
+        _settings=settings.of_experiment(session.experiment, start[0]),
     )
 
 

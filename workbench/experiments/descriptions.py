@@ -1,0 +1,221 @@
+"""Any setting as plain data that is the same in another process, and differs if it changes.
+
+An object becomes a dict with its "class", and a function one with its "function". The package's own
+names begin with "wb.". A user's function is described by its instructions and the values it reads,
+never by a file, a line or a cell.
+"""
+
+import argparse
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import inspect
+import numbers
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+
+from workbench.data.federated import FederatedData
+
+OWN = "wb."
+_PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
+_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_DEEPEST = 40
+# These, and LOAD_METHOD for LOAD_ATTR, depend on layout and on where a module was imported.
+_INCIDENTAL = {"NOP", "PUSH_NULL", "PRECALL", "RESUME", "EXTENDED_ARG", "CACHE"}
+_SPECIAL_METHODS = ("__init__", "__post_init__", "__call__", "__getitem__")
+
+
+def is_own(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("workbench.")
+
+
+def is_users(thing: Any) -> bool:
+    """Whether a module, class or function is neither the package's nor an installed library's."""
+    module = thing if inspect.ismodule(thing) else sys.modules.get(thing.__module__)
+    name, file = getattr(module, "__name__", "__main__"), getattr(module, "__file__", None)
+    if name.partition(".")[0] in {"workbench", *sys.stdlib_module_names} - {"__main__"}:
+        return False
+    return name == "__main__" or not (file or "").startswith(_INSTALLED)
+
+
+def short_hash(value: Any) -> str:
+    content = value if isinstance(value, bytes) else ascii(value).encode()
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def describe(value: Any) -> Any:
+    return _Walk()(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Walk:
+    within: tuple[int, ...] = ()  # The ids of what is being described, against cycles.
+    private: bool = False  # Text in a user's code may be a path or a secret, so it is hashed.
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return {"class": _name(type(value)), "member": value.name}
+        if isinstance(value, np.number | np.bool_):
+            value = value.item()
+        if isinstance(value, str):
+            return f"text {short_hash(str(value))}" if self.private else str(value)
+        if isinstance(value, int | float | None):
+            return value
+        if isinstance(value, bytes | numbers.Number | range | slice | os.PathLike):
+            return {"class": type(value).__name__, "digest": short_hash(str(value))}
+        if id(value) in self.within or len(self.within) > _DEEPEST:
+            return {"class": type(value).__name__}
+        inner = _Walk((*self.within, id(value)), self.private)
+        if isinstance(value, Mapping):
+            return {inner._key(key): inner(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(inner, value))
+        if isinstance(value, set | frozenset):
+            return sorted(map(inner, value), key=ascii)
+        if content := _content(value):
+            return {"class": "data", "digest": content}
+        if dataclasses.is_dataclass(value) and is_own(type(value)):
+            return {"class": _name(type(value)), **inner._named(_attributes(value))}
+        return _Walk(inner.within, private=True)._code_or_object(value)
+
+    def _key(self, key: Any) -> Any:
+        plain = self(key)
+        return plain if isinstance(plain, str | int | float | None) else short_hash(plain)
+
+    def _named(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {str(name): self(value) for name, value in values.items()}
+
+    def _code_or_object(self, value: Any) -> dict[str, Any]:
+        if inspect.isfunction(value):
+            return self._function(value)
+        if inspect.isclass(value):
+            return self._class(value)
+        if inspect.ismodule(value):
+            return {"class": "module", "name": value.__name__}
+        if isinstance(value, functools.partial):
+            given = {"of": value.func, "args": value.args, **value.keywords}
+            return {"function": "partial", "reads": self._named(given)}
+        if inspect.ismethod(value):
+            return self._function(value.__func__) | {"self": self(value.__self__)}
+        if inspect.isbuiltin(value) or isinstance(value, np.ufunc | types.MethodWrapperType):
+            return {"function": value.__name__, "self": self(getattr(value, "__self__", None))}
+        if isinstance(value, property):
+            return self(value.fget)
+        if (wrapped := inspect.getattr_static(value, "__wrapped__", None)) is not None:
+            return self(wrapped if inspect.isfunction(wrapped) else value.__wrapped__)
+        return self._named(_attributes(value)) | self._class(type(value))
+
+    def _class(self, cls: type) -> dict[str, Any]:
+        members = {
+            name: member
+            for base in reversed(cls.__mro__)
+            if is_users(base)
+            for name, member in vars(base).items()
+            if _is_written(name, member)
+        }
+        return {"class": _name(cls)} | ({"members": self._named(members)} if members else {})
+
+    def _function(self, function: Any) -> dict[str, Any]:
+        code, reads = function.__code__, dict(function.__kwdefaults__ or {})
+        arguments = reversed(code.co_varnames[: code.co_argcount])
+        reads |= dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__" and cell != types.CellType():
+                reads[name] = cell.cell_contents
+        described: dict[str, Any] = {"function": _name(function)}
+        if is_users(function):
+            steps = list(_steps(code))
+            loaded = [name for op, name in steps if op in ("LOAD_GLOBAL", "LOAD_NAME")]
+            reads |= {n: function.__globals__[n] for n in loaded if n in function.__globals__}
+            reads |= _read_from_modules(reads, [name for op, name in steps if op == "LOAD_ATTR"])
+            constants = [c for op, c in steps if op.endswith("_CONST")]
+            described["constants"] = [c for c in constants if isinstance(c, int | float)]
+            described["code"] = {_PYTHON: short_hash(steps)}
+        elif "<locals>" not in function.__qualname__:
+            return described  # A library's function goes by its name, whatever the release.
+        reads = {n: v for n, v in reads.items() if not inspect.ismodule(v)}
+        return described | {"reads": self._named(reads)}
+
+
+def _name(thing: Any) -> str:
+    return OWN + thing.__name__ if is_own(thing) else thing.__name__
+
+
+def _content(value: Any) -> str | None:
+    """A hash of an array, a table or federated data."""
+    if isinstance(value, FederatedData):
+        return value.digest()
+    if isinstance(value, pd.Series | pd.DataFrame | pd.Index):
+        return short_hash(pd.util.hash_pandas_object(value.astype(str)).to_numpy().tobytes())
+    if isinstance(value, np.random.Generator):
+        return short_hash(value.bit_generator.state)
+    eager = keras.ops.is_tensor(value) and hasattr(value, "__array__")
+    if isinstance(value, np.ndarray | keras.Variable) or eager:
+        array = np.asarray(value)
+        content = describe(array.tolist()) if array.dtype == object else array.tobytes()
+        return short_hash((array.dtype.name, array.shape, short_hash(content)))
+    return None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """What an object was set up with. Of a library's object, only what is sure to be a setting."""
+    if dataclasses.is_dataclass(value):
+        fields = [field for field in dataclasses.fields(value) if field.compare]
+        return {field.name: getattr(value, field.name, None) for field in fields}
+    if isinstance(value, keras.Layer):
+        return {}
+    held = getattr(value, "__dict__", {})
+    if is_users(type(value)) or isinstance(value, types.SimpleNamespace | argparse.Namespace):
+        slots = [n for n, m in inspect.getmembers(type(value), inspect.ismemberdescriptor)]
+        held = {**held, **{n: getattr(value, n, None) for n in slots if not n.startswith("__")}}
+        return {n: v for n, v in held.items() if n != "name" or not isinstance(value, keras.Loss)}
+    if is_own(type(value)) and callable(value):
+        return dict(held)
+    settings = str | numbers.Number | list | tuple | np.ndarray | types.FunctionType
+    public = {n: v for n, v in held.items() if not n.startswith("_") and n != "name"}
+    return {n: v for n, v in public.items() if isinstance(v, settings)} if callable(value) else {}
+
+
+def _is_written(name: str, member: Any) -> bool:
+    """Whether a class's member is the user's own text, not something that Python added."""
+    if name.startswith("__"):
+        code = getattr(member, "__code__", None)
+        generated = name == "__init__" and code is not None and code.co_filename == "<string>"
+        return name in _SPECIAL_METHODS and not generated
+    return name != "_abc_impl" and not inspect.ismemberdescriptor(member)
+
+
+def _steps(code: types.CodeType) -> Iterator[tuple[str, Any]]:
+    """The instructions, those of inner functions too, without positions or local names."""
+    kept = [step for step in dis.get_instructions(code) if step.opname not in _INCIDENTAL]
+    for step in kept:
+        op, argument = step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), step.argval
+        if op == "KW_NAMES" and step.arg is not None:
+            argument = code.co_consts[step.arg]
+        if isinstance(argument, types.CodeType):
+            yield from _steps(argument)
+            argument = None
+        elif step.opcode in dis.hasjrel:
+            argument = sum(other.offset < argument for other in kept)
+        elif step.opcode in dis.haslocal:
+            argument = step.arg
+        elif isinstance(argument, frozenset):
+            argument = sorted(map(ascii, argument))
+        yield op, argument
+
+
+def _read_from_modules(reads: Mapping[str, Any], attributes: list[str]) -> dict[str, Any]:
+    """Such as `config.RATE`, where `config` is a module of the user's."""
+    modules = {name: m for name, m in reads.items() if inspect.ismodule(m) and is_users(m)}
+    return {f"{n}.{a}": vars(m)[a] for n, m in modules.items() for a in attributes if a in vars(m)}

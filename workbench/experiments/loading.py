@@ -1,0 +1,143 @@
+"""`wb.load_run`: a stored run, with its model and its experiment where they can be had."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from workbench.aggregators import metrics
+from workbench.aggregators.base import AggregationFactory, Distributor
+from workbench.aggregators.bounds import AdaptiveBound, FixedBound
+from workbench.aggregators.codecs import Codec
+from workbench.algorithms.base import Algorithm, ClientWeighting
+from workbench.algorithms.process import LearningProcess
+from workbench.algorithms.setup import Setup
+from workbench.data.federated import FederatedData
+from workbench.experiments import folders, samplers, settings, storage
+from workbench.experiments.attacks import Attack
+from workbench.experiments.descriptions import OWN, is_own
+from workbench.experiments.experiment import Experiment
+from workbench.experiments.participation import Failures
+from workbench.experiments.run import Run
+from workbench.loops.planned import Batching
+from workbench.optimizers import Optimizer
+from workbench.runtime import keys, trees
+from workbench.runtime.building import ModelFn
+from workbench.runtime.model import PureModel
+from workbench.runtime.weights import layers_of
+
+
+def load_run(
+    dir: folders.Folder, model_fn: ModelFn | None = None, data: FederatedData | None = None
+) -> Run:
+    """The run that `run.save` or `checkpoint_dir` left in a folder. No stored code is run.
+
+    Args:
+        dir: The folder. A live run may be writing to it.
+        model_fn: The run's own, for `run.model()` and `run.evaluate`.
+        data: The run's training data. With both, the run can be replayed, unless its settings
+            include a function or a class from outside this package.
+    """
+    if data is not None and not isinstance(data, FederatedData):
+        raise TypeError(f"data must be the run's FederatedData, not a {type(data).__name__}.")
+    if data is not None and model_fn is None:
+        raise ValueError("data serves to replay the run, which needs its model_fn too.")
+    path = folders.as_path(dir)
+    run = storage.read(path)
+    if model_fn is not None:
+        run.pure_model = _model(run, model_fn)
+    if data is not None and run.pure_model is not None:
+        if data.digest() != run.settings["data"]:
+            raise ValueError(
+                f"The run in {path} was trained on other data. Pass its training data, divided "
+                "among the same clients in the same way, or leave data out."
+            )
+        run.experiment = _experiment(run.settings, run.pure_model, data)
+    return run
+
+
+def _model(run: Run, model_fn: ModelFn) -> PureModel:
+    stored = run.settings["model"]
+    x = trees.map(_no_rows, stored["input"])
+    spec = None if x is None else (x, None)
+    model = PureModel(model_fn, spec, stored["batch_norm"])
+
+    def unlike(*names: str) -> list[str]:
+        both = ({"model": {n: m[n] for n in names}} for m in (stored, settings.of_model(model)))
+        return settings.differences(*both, same_keras=run.environment["keras"] == keras.__version__)
+
+    if found := unlike("layers", "shapes", "loss", "loss_weights", "metrics", "weighted_metrics"):
+        raise ValueError(
+            f"model_fn builds another model than the run's:{settings.listed(found)}\nPass the "
+            "model_fn that it was trained with, or leave it out and use run.weights."
+        )
+    if found := unlike("own_code"):
+        warnings.warn(
+            f"The model's own code has changed since the run:{settings.listed(found)}", stacklevel=3
+        )
+    if not stored["local_layers"]:
+        return model
+    classes = {c.__name__: c for layer in layers_of(model.keras) for c in type(layer).__mro__}
+    local = [classes[c["class"]] if isinstance(c, dict) else c for c in stored["local_layers"]]
+    return PureModel(model_fn, spec, stored["batch_norm"], local)
+
+
+def _no_rows(spec: str) -> np.ndarray:
+    dtype, *shape = spec.split()
+    return np.empty((0, *map(int, shape)), dtype)
+
+
+class _NotOurs(Exception):
+    """A setting is not one that this package can build."""
+
+
+def _experiment(
+    stored: settings.Settings, model: PureModel, data: FederatedData
+) -> Experiment | None:
+    allowed = {OWN + thing.__name__: thing for thing in _buildable()}
+    try:
+        process, training = (
+            {name: _rebuilt(stored[name], allowed) for name in names}
+            for names in (settings.PROCESS, settings.TRAINING)
+        )
+    except _NotOurs:
+        return None
+    if stored["keys"] != keys.VERSION:
+        return None
+    setup = Setup(model=model, **process)
+    return Experiment(LearningProcess(setup), data, test_data=None, **training)
+
+
+def _buildable() -> Iterator[Any]:
+    """All that a stored name can stand for. Nothing is ever imported by a stored name."""
+    yield from (samplers.Uniform, samplers.Poisson, Attack, Failures, Batching, ClientWeighting)
+    yield from (metrics.sum_then_finalize, metrics.secure_sum_then_finalize)
+    yield from (AdaptiveBound, FixedBound)
+    classes: list[type] = [Algorithm, Optimizer, AggregationFactory, Distributor, Codec]
+    for cls in classes:
+        classes += filter(is_own, cls.__subclasses__())
+    yield from filter(dataclasses.is_dataclass, classes)
+
+
+def _rebuilt(value: Any, allowed: dict[str, Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_rebuilt(item, allowed) for item in value)
+    if not isinstance(value, dict):
+        return value
+    name = value.get("class", value.get("function"))
+    if not isinstance(name, str):
+        return {key: _rebuilt(item, allowed) for key, item in value.items()}
+    if name not in allowed or "reads" in value:
+        raise _NotOurs(name)
+    if "function" in value:
+        return allowed[name]
+    if allowed[name] is ClientWeighting:
+        return ClientWeighting[value["member"]]
+    fields = {f.name for f in dataclasses.fields(allowed[name])}
+    if value.keys() - fields - {"class"}:  # From a later release.
+        raise _NotOurs(name)
+    given = [f.name for f in dataclasses.fields(allowed[name]) if f.init and f.name in value]
+    return allowed[name](**{field: _rebuilt(value[field], allowed) for field in given})
