@@ -101,4 +101,5 @@ class Distributor(abc.ABC):
 
 def require(slot: str, value: Any, kind: type, cure: str) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{slot} must be a {kind.__name__}, not {value!r}. {cure}")
+        article = "an" if kind.__name__[0] in "AEIOU" else "a"
+        raise TypeError(f"{slot} must be {article} {kind.__name__}, not {value!r}. {cure}")

@@ -32,7 +32,18 @@ class Done(NamedTuple):
 
     @property
     def report(self) -> Tree:
+        if len(self.reports) == 1:
+            return self.reports[0]
         return trees.map(lambda *parts: np.concatenate(parts), *self.reports)
+
+    def in_order_of(self, members: Sequence[Member]) -> "Done":
+        """The clients as they were given, and not as they were dealt to blocks."""
+        if not self.ids:
+            return self
+        place = {client: i for i, client in enumerate(self.ids)}
+        rows = [place[member.id] for member in members if member.id in place]
+        ids, kept = [self.ids[i] for i in rows], [self.kept[i] for i in rows]
+        return self._replace(ids=ids, reports=[trees.map(lambda x: x[rows], self.report)], kept=kept)
 
 
 class Job(NamedTuple):
@@ -83,7 +94,7 @@ class Site:
     def run(self, task: Task, broadcast: Broadcast, members: Sequence[Member]) -> Done:
         """The task on each member. Under `auto`, what XLA cannot compile runs without it."""
         loop, auto = self.choice.name, self.programs.setup.loop == "auto"
-        if auto and task is tasks.evaluate and backend.NAME == "tensorflow":
+        if auto and loop == "xla" and task is tasks.evaluate and backend.NAME == "tensorflow":
             loop = "while"  # Large batches gain too little from XLA to repay compiling.
         try:
             return self._run(Job(task, loop, broadcast), members)
@@ -106,8 +117,9 @@ class Site:
             return self.run_block(job, cohort[i], self.devices[i % len(self.devices)])
 
         if self.remote:
-            return self._joined(self.remote.run(job, cohort))
-        return self._joined(blocks.in_lanes(run_block, len(cohort), self._lanes(job.loop)))
+            return self._joined(self.remote.run(job, cohort)).in_order_of(members)
+        parts = blocks.in_lanes(run_block, len(cohort), self._lanes(job.loop))
+        return self._joined(parts).in_order_of(members)
 
     def _lanes(self, loop: str) -> int:
         # A stateful op's draws would depend on which thread came first.

@@ -6,6 +6,7 @@ blocks depend on the cohort and the model alone, so the sum has one shape wherev
 
 import collections
 import functools
+import heapq
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -20,25 +21,21 @@ CAPACITY = 64
 ON_DEMAND_CAPACITY = 8
 """The same where a block's data is loaded for it, which then bounds the memory."""
 MOST_LANES = 16
-_BLOCK_WORK = 2_500_000  # Steps times parameters that make a call's overhead small.
+_BLOCK_WORK = 15_000_000  # Steps times parameters that make a call's overhead small.
 
 
-def split(
-    members: Sequence[Item], steps: np.ndarray | None, parameters: int
-) -> list[Sequence[Item]]:
-    """Consecutive blocks of about equal work."""
-    capacity = CAPACITY
+def split(members: Sequence[Item], steps: np.ndarray | None, size: int) -> list[Sequence[Item]]:
+    """Blocks of about equal work, the largest first, for a model of `size` weights."""
     if steps is None:
-        steps, wanted, capacity = np.ones(len(members), int), 4, ON_DEMAND_CAPACITY
-    else:
-        wanted = next(
-            (n for n in (4, 8) if steps.sum() * parameters <= n * _BLOCK_WORK), MOST_LANES
-        )
-    middles = np.cumsum(steps) - steps / 2
-    block = (middles * wanted // max(steps.sum(), 1)).astype(int)
-    edges = [0, *(np.flatnonzero(np.diff(block)) + 1).tolist(), len(members)]
-    blocks = (members[a:b] for a, b in zip(edges, edges[1:], strict=False))
-    return [piece for block in blocks for piece in chunks(block, capacity)]
+        return chunks(members, min(ON_DEMAND_CAPACITY, -(-len(members) // 4)))
+    count = next((n for n in (4, 8) if steps.sum() * size <= n * _BLOCK_WORK), MOST_LANES)
+    loads: list[tuple[int, int, list[int]]] = [(0, block, []) for block in range(count)]
+    for i in np.argsort(-steps, kind="stable").tolist():  # Each to the block with least so far.
+        load, block, taken = loads[0]
+        taken.append(i)
+        heapq.heapreplace(loads, (load + int(steps[i]), block, taken))
+    blocks = ([members[i] for i in sorted(taken)] for *_, taken in sorted(loads, reverse=True))
+    return [piece for block in blocks for piece in chunks(block, CAPACITY)]
 
 
 def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
