@@ -1,0 +1,135 @@
+"""A finished run computed again, each round checked against the digest that the run kept."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from workbench.algorithms import tasks
+from workbench.algorithms.process import ClientOutput, LearningProcess
+from workbench.algorithms.state import ServerState
+from workbench.data.federated import ClientId
+from workbench.experiments.experiment import Experiment, Session
+from workbench.experiments.records import digest, environment
+from workbench.experiments.run import Run
+from workbench.loops.feeds import Member
+from workbench.runtime import devices, trees
+
+# With another of these the bits are not worth trying for. The rest of an environment may not matter.
+_DECISIVE = ("hardware", "backend", "keys")
+
+
+class ReplayError(ValueError):
+    """A run does not come out again. `cause` is "not replayable" or "not reproducible"."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class Rerun:
+    """Replays a run, which messages call `name`. Neither the run nor its process changes."""
+
+    def __init__(self, run: Run, name: str = "This run") -> None:
+        self.run, self.name = run, name
+        present = devices.available()
+        self._devices = tuple(d for d in run.devices if d in present) or (present[0],)
+        here = environment(self._devices[0])
+        self._changes = {
+            key: f"{key} {value!r} (here {here.get(key)!r})"
+            for key, value in run.environment.items()
+            if value != here.get(key)
+        }
+        if decisive := [self._changes[key] for key in _DECISIVE if key in self._changes]:
+            raise self._not_replayable(f"it was made with {', '.join(decisive)}")
+        if run.experiment is None:
+            lack = "no model" if run.pure_model is None else "a model, but not its process and data"
+            raise self._not_replayable(
+                f"it was loaded with {lack}. Pass model_fn and data to wb.load_run, or train it again"
+            )
+        self.experiment: Experiment = dataclasses.replace(run.experiment, test_data=None)
+        self.session = Session(self.experiment, self._devices, run.block_width)
+        fit = self.session.site.fit
+        self.random_operations = fit.random_operations if fit else []
+        self.stateful_operations = fit.stateful_operations if fit else []
+
+    def new_session(self) -> Session:
+        """A session in which stateful ops count from 0, as they live in compiled code."""
+        if not self.stateful_operations:
+            return self.session
+        process = LearningProcess(self.experiment.process.setup)
+        experiment = dataclasses.replace(self.experiment, process=process)
+        return Session(experiment, self._devices, self.run.block_width)
+
+    def states(self) -> Iterator[ServerState]:
+        """The state before round 1, and after each round."""
+        session = self.new_session()
+        state = session.initial_state()
+        yield self._checked(state, self.run.start[0])
+        for record in self.run.records[:]:
+            state = session.round(state).run().state
+            yield self._checked(state, record.digest)
+
+    def _checked(self, state: ServerState, expected: str) -> ServerState:
+        if digest(state.weights) == expected:
+            return state
+        when = f"after round {state.round}" if state.round else "at the start"
+        found = f"a replay has other weights {when}"
+        if self._changes and not self.stateful_operations:
+            raise self._not_replayable(
+                f"{found}, and it was made with {', '.join(self._changes.values())}"
+            )
+        if self.stateful_operations and state.round:
+            why = (
+                f"Its model draws from the stateful op {self.stateful_operations[0]}, which the "
+                "seed does not reach. Use a Keras layer, or keras.random with a SeedGenerator"
+            )
+        else:
+            why = (
+                "Look for a draw that the seed does not reach (in model_fn, a sampler or a loader), "
+                "or for data or globals that have changed since"
+            )
+        raise ReplayError("not reproducible", f"{self.name} is not reproducible: {found}. {why}.")
+
+    def _not_replayable(self, why: str) -> ReplayError:
+        return ReplayError("not replayable", f"{self.name} cannot be replayed here: {why}.")
+
+
+class Retake:
+    """The round after `state`, whose clients can be run one by one and stopped at any step."""
+
+    def __init__(self, rerun: Rerun, state: ServerState) -> None:
+        self.rerun, self.state = rerun, state
+        self.round = rerun.session.round(state)
+        self.setup, self.site = self.round.setup, self.round.site
+        self.table = rerun.run.records[state.round].clients
+        self.status = dict(zip(self.table["client"], self.table["status"], strict=True))
+        self.members = {m.id: m for m in self.round.members() if self.status.get(m.id) != "empty"}
+
+    @functools.cached_property
+    def broadcast(self) -> tasks.Broadcast:
+        """What the clients got, after the first pass of an algorithm that has two."""
+        used = [m for m in self.members.values() if self.status.get(m.id) != "non-finite"]
+        if not used and self.setup.algorithm.client_prepare is not None:
+            raise ReplayError(
+                "not replayable",
+                f"{self.rerun.name} has no finite client in round {self.round.number}, so the "
+                "first pass gave nothing to train with. Look for NaN in the data.",
+            )
+        return self.round.first_pass([m._replace(position=i) for i, m in enumerate(used)])[0]
+
+    def work(self, member: Member) -> ClientOutput:
+        """A member's work, in the run's own loop."""
+        site = self.site
+        if self.rerun.stateful_operations:
+            site = self.rerun.new_session().site
+            for earlier in self._before(member.id):  # They move the ops' counters on.
+                site.run(tasks.inspect, self.broadcast, [earlier])
+        done = site.run(tasks.inspect, self.broadcast, [member])
+        (work, uploads, state), model = trees.to_numpy(done.kept[0]), self.setup.model
+        weights, metrics = model.layout.join(work.parts), model.metrics.finalize(work.tally)
+        return ClientOutput(uploads, done.report["weight"].item(), weights, metrics, state)
+
+    def _before(self, client: ClientId) -> Iterator[Member]:
+        for done in range(self.state.round):
+            yield from self.rerun.session.round(self.state._replace(round=done)).members()
+        yield from list(self.members.values())[: list(self.members).index(client)]
