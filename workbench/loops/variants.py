@@ -39,16 +39,21 @@ class Python(Loop):
 
 @dataclasses.dataclass(frozen=True)
 class Reduce(Loop):
-    """`Dataset.reduce`, which is also what `for batch in dataset` becomes in a graph."""
+    """`Dataset.reduce`, which is also what `for batch in dataset` becomes in a graph.
+
+    Its function does not follow its caller to a device, so it is traced for the one it is to use.
+    """
 
     name = "reduce"
+    device: str = "CPU:0"
 
     def fold(self, step: Step, carry: Tree, batches: Batches) -> Tree:
         step = engine.sealed(step)
 
         def advance(leaves: tuple[Tensor, ...], item: Any) -> tuple[Tensor, ...]:
             i, batch = item
-            return tuple(trees.leaves(step(trees.refill(carry, leaves), batch, i)))
+            with engine.on(self.device):
+                return tuple(trees.leaves(step(trees.refill(carry, leaves), batch, i)))
 
         return trees.refill(carry, _dataset(batches).reduce(tuple(trees.leaves(carry)), advance))
 
