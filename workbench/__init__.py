@@ -42,6 +42,7 @@ _NAMES = {
     "sweep": "experiments.sweeps",
     "load_run": "experiments.loading",
     "train": "experiments.training",
+    "train_data_parallel": "experiments.data_parallel",
 }
 __all__ = sorted([*_MODULES, *_NAMES])
 

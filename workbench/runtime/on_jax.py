@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from workbench.runtime import trees
 from workbench.runtime.trees import Tensor, Tree
@@ -44,6 +45,19 @@ class Compiled:
 
 def operations(function: Callable[..., Tree], *args: Tree) -> set[str]:
     return set()  # All of JAX is XLA, so there is no choice for the ops to decide.
+
+
+def primitives(function: Callable[[], Tree]) -> set[str]:
+    def within(jaxpr: Any) -> set[str]:
+        own = {equation.primitive.name for equation in jaxpr.eqns}
+        inner = (j for equation in jaxpr.eqns for j in core.jaxprs_in_params(equation.params))
+        return own.union(*map(within, inner))
+
+    return within(jax.make_jaxpr(function)().jaxpr)
+
+
+def current_trace() -> Any:
+    return core.get_opaque_trace_state()
 
 
 def sealed(function: Callable[..., Tree]) -> Callable[..., Tree]:

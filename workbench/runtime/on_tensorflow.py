@@ -103,6 +103,16 @@ def operations(function: Callable[..., Tree], *args: Tree) -> set[str]:
     return set(trace(function, (_specs(args[0], True), *_specs(args[1:]))).operations())
 
 
+def primitives(function: Callable[[], Tree]) -> set[str]:
+    """The types of op in a function without arguments. Nothing runs."""
+    return set(trace(function, ()).operations())
+
+
+def current_trace() -> Any:
+    """Equal for two calls only if the tensors made at one can be used at the other."""
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
 def sealed(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """`function` as a graph that is optimised alone, whichever loop calls it.
 

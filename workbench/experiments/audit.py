@@ -1,0 +1,161 @@
+"""`wb.audit_randomness`: what a model really draws in a process's loop, layer by layer."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from keras import ops
+
+from workbench.algorithms.client import TRAINING, Client
+from workbench.algorithms.process import LearningProcess
+from workbench.algorithms.programs import Programs
+from workbench.algorithms.round import Round
+from workbench.algorithms.setup import Setup
+from workbench.algorithms.site import Site
+from workbench.algorithms.state import initial
+from workbench.algorithms.tasks import Broadcast, Output, Seat
+from workbench.data.examples import num_rows
+from workbench.data.federated import ClientId, FederatedData
+from workbench.experiments.findings import Audit
+from workbench.loops.planned import Batching, PlannedFeed
+from workbench.loops.variants import Xla
+from workbench.runtime import devices, keys, trees
+from workbench.runtime.model import Batch
+from workbench.runtime.probe import Probe, Seen
+from workbench.runtime.trees import Tensor
+
+ROUNDS, CLIENTS, STEPS = 3, 3, 8
+_AXES = {"steps": 2, "clients": 1, "rounds": 0}
+_EAGER_NOTE = (
+    "Eager kernels are shared by all of this Python process, and watching them would move their "
+    "counters. So loop='while', whose kernels live on as they do, stood in for loop='python'."
+)
+
+
+def audit_randomness(
+    process: LearningProcess, data: FederatedData, *, batch_size: int | None = 20, seed: int = 0
+) -> Audit:
+    """Whether the model's draws are reproducible, and repeat across steps, clients or rounds.
+
+    A copy of the model takes 8 steps on each of 3 clients in 3 rounds, in the loop and with the keys
+    that `wb.train` would use, while every layer's input is held fixed. Round 1 is then run again,
+    and once more on a new copy. The process and the global generators are left as they were.
+
+    Args:
+        process: From one of the `wb.algorithms.build_` functions.
+        data: The clients. The first three that have examples take part.
+        batch_size: As for `wb.train`. It bears on which loop `auto` takes.
+        seed: As for `wb.train`.
+    """
+    if not isinstance(process, LearningProcess):
+        raise TypeError(
+            f"process must be a LearningProcess, not a {type(process).__name__}. Build one, as in "
+            "wb.algorithms.build_weighted_fed_avg(model_fn, wb.optimizers.build_sgdm(0.1))."
+        )
+    if not isinstance(data, FederatedData):
+        raise TypeError(
+            f"data must be FederatedData, not a {type(data).__name__}. Use wb.data.from_clients "
+            "for a dict of clients, or wb.data.iid or wb.data.dirichlet to divide (x, y)."
+        )
+    feed = PlannedFeed(data, Batching(batch_size, local_steps=STEPS), process.setup.model.floats)
+    with _globals_restored():
+        present = (client for client in data.client_ids if num_rows(data[client][:2]))
+        if not (cohort := list(itertools.islice(present, CLIENTS))):
+            raise ValueError("No client has examples, so the model would draw nothing.")
+        observer = _Observer(process.setup, feed, cohort, seed)
+        seen, rerun = observer.rounds(ROUNDS), observer.rounds(1)
+        rebuilt = _Observer(process.setup, feed, cohort, seed).rounds(1)
+        sources = observer.probe.sources()
+
+    rows, letters, outputs = {}, {}, {}
+    for i, found in sources.items():
+        made, name = seen.made[..., i], observer.probe.names[i]
+        again = {"same_in_rerun": rerun, "same_when_rebuilt": rebuilt}
+        every = trees.map(lambda *each, i=i: np.concatenate(each)[:, :, :, i], seen, rerun, rebuilt)
+        if not found and (np.ptp(every.made) == 0 or np.ptp(every.given) != 0):
+            continue  # It never changed, or passed on another layer's draws.
+        rows[name] = {
+            "source": " and ".join(found) or "an unknown source",
+            **{f"repeats_across_{what}": _repeats(made, axis) for what, axis in _AXES.items()},
+            **{column: (other.made[0, ..., i] == made[0]).all() for column, other in again.items()},
+            "distinct_draws": len(np.unique(made)),
+        }
+        letters[name] = pd.factorize(made.ravel())[0].reshape(made.shape)
+        outputs[name] = seen.shown[..., i, :].view("float32")
+    return Audit.of(rows, letters, outputs, cohort, observer.loop, observer.note)
+
+
+def _repeats(made: np.ndarray, axis: int) -> bool | None:
+    """Whether the draws are the same all along an axis, everywhere. Chance does not do that."""
+    return bool((made == made.take([0], axis)).all()) if made.shape[axis] > 1 else None
+
+
+class _Observer:
+    """A copy of a process, with a model and kernels of its own, that runs a probe for its step."""
+
+    def __init__(self, setup: Setup, feed: PlannedFeed, cohort: list[ClientId], seed: int) -> None:
+        model = copy.copy(setup.model)  # Calls model_fn.
+        if model.architecture != setup.model.architecture:
+            raise ValueError(
+                "model_fn builds another model now than when this process was built, perhaps "
+                "because a global that it reads has changed. Build the process again."
+            )
+        setup, self._cohort = dataclasses.replace(setup, model=model), cohort
+        self._site, self.note = Site(Programs(setup), feed, devices.resolve(None)), None
+        if setup.loop == "python" and self._is_stateful():
+            setup, self.note = dataclasses.replace(setup, loop="while"), _EAGER_NOTE
+            self._site = Site(Programs(setup), feed, devices.resolve(None))
+        self._state = initial(setup, seed)
+        rows, count = Batch(*feed.data[cohort[0]]), feed.batching.batch_size or 20
+        self.probe = Probe(model, trees.map(lambda x: x[np.arange(count) % len(x)], rows))
+
+    def _is_stateful(self) -> bool:
+        with contextlib.suppress(Exception):  # A model that only runs eagerly has no graph.
+            return bool(self._site.fit and self._site.fit.stateful_operations)
+        return False
+
+    @property
+    def loop(self) -> str:
+        return self._site.choice.name
+
+    def rounds(self, count: int) -> Seen:
+        """The records of the first rounds, by round, client, step and name."""
+
+        def stacked(records: list[Seen]) -> Seen:
+            return trees.map(lambda *each: np.stack(each), *records)
+
+        def one(done: int) -> Seen:
+            round_ = Round(self._site, self._state._replace(round=done), self._cohort)
+            runs = (self._site.run(self._task, round_.server, [m]) for m in round_.members())
+            return stacked([run.kept[0] for run in runs])
+
+        return stacked([one(done) for done in range(count)])
+
+    def _task(self, setup: Setup, broadcast: Broadcast, client: Client, seat: Seat) -> Output:
+        key, loop = keys.fold(client._key, TRAINING), client._loop
+        if isinstance(loop, Xla):  # The probe brings its own batch, so one width will do.
+            loop = Xla(loop.widths[-1:], pad=True)
+
+        def advance(records: Seen, batch: Batch, step: Tensor) -> Seen:
+            def put(every: Tensor, this: Tensor) -> Tensor:
+                steps = np.arange(STEPS, dtype="int32").reshape(-1, *[1] * len(this.shape))
+                return ops.where(ops.equal(steps, step), this, every)
+
+            return trees.map(put, records, self.probe(client._parts, key, step))
+
+        return Output(kept=loop.fold(advance, self.probe.blank(STEPS), client._batches))
+
+
+@contextlib.contextmanager
+def _globals_restored() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

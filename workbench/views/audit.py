@@ -1,0 +1,71 @@
+"""The draws that an audit saw, as a picture and as HTML."""
+
+import html
+
+import numpy as np
+from matplotlib.colors import LinearSegmentedColormap
+
+from workbench.experiments.findings import PICTURED, Audit
+from workbench.views.style import PALETTE, Picture, figure, plain
+
+_SHADES = LinearSegmentedColormap.from_list("draws", ["white", PALETTE[0]])
+_HEADINGS = {
+    "repeats_across_steps": "across steps",
+    "repeats_across_clients": "across clients",
+    "repeats_across_rounds": "across rounds",
+    "same_in_rerun": "in a rerun",
+    "same_when_rebuilt": "in a new process",
+}
+
+
+def plot_draws(audit: Audit, layer: str) -> Picture:
+    """A panel for each round and client, a row for each step, a column for each output."""
+    letters = audit.letters(layer)
+    outputs = audit.outputs[layer][tuple(map(slice, PICTURED))]
+    outputs = outputs[..., : max(1, np.isfinite(outputs).any((0, 1, 2)).sum())]
+    is_mask = (outputs == 0).any()
+    values = outputs != 0 if is_mask else outputs
+    rounds, clients = letters.shape
+    size = 9 / max(clients, 1.5), 1.35
+    picture, axes = figure(clients, rounds, size, squeeze=False, sharex=True)
+    for (r, c), ax in np.ndenumerate(axes):
+        ax.imshow(values[r, c], _SHADES, aspect="auto", vmin=values.min(), vmax=values.max())
+        ax.set_yticks(range(values.shape[2]), list(letters.iloc[r, c]))
+        ax.set_title(f"round {r + 1}, client {plain(audit.clients[c])}", fontsize="small")
+        ax.spines[:].set_visible(True)
+        ax.grid(False)
+    picture.supxlabel("output (white is dropped)" if is_mask else "output", fontsize="medium")
+    picture.supylabel("steps, downwards", fontsize="medium")
+    picture.suptitle(f"{plain(layer)} under loop={audit.loop!r}", fontsize="medium")
+    return picture
+
+
+def describe_audit(audit: Audit, sentences: list[str]) -> str:
+    """The verdict, the table of layers, and the other sentences. All text is escaped."""
+
+    def row(tag: str, cells: list[str]) -> str:
+        return (
+            "<tr>"
+            + "".join(f'<{tag} style="text-align: left">{c}</{tag}>' for c in cells)
+            + "</tr>"
+        )
+
+    def word(column: str, value: bool | None) -> str:
+        if value is None:
+            return "not tested"
+        if column.startswith("repeats"):
+            return "<b>repeats</b>" if value else "fresh"
+        return "same" if value else "<b>differs</b>"
+
+    verdict, *others = (html.escape(sentence, quote=False) for sentence in sentences)
+    rows = [
+        row(
+            "td",
+            [*map(html.escape, (name, layer["source"])), *(word(c, layer[c]) for c in _HEADINGS)],
+        )
+        for name, layer in audit.layers.to_dict("index").items()
+    ]
+    head = row("th", ["layer", "draws from", *_HEADINGS.values()])
+    table = f"<table>{head}{''.join(rows)}</table>" if rows else ""
+    body = "".join(f"<p>{sentence}</p>" for sentence in others)
+    return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{verdict}</b></p>{table}{body}</div>'
