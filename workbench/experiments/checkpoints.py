@@ -37,7 +37,7 @@ def _resumed(path: Path, new: Run, session: Session, rounds: int) -> Run:
     stored = storage.read(path, _named_tuples(_fresh_states(new, session)))
     changes = _changed_surroundings(stored, new)
     given = dict(new.settings)
-    if changes.keys() - _NO_BEARING_ON_INITIAL_WEIGHTS or given["seed"] != stored.settings["seed"]:
+    if changes.keys() - _NO_BEARING_ON_INITIAL_WEIGHTS:
         given["initial_weights"] = stored.settings["initial_weights"]
     if found := settings.differences(stored.settings, given, same_keras="keras" not in changes):
         raise ValueError(

@@ -6,6 +6,7 @@ never by a file, a line or a cell.
 """
 
 import argparse
+import collections
 import dataclasses
 import dis
 import enum
@@ -30,7 +31,7 @@ from workbench.data.federated import FederatedData
 OWN = "wb."
 _PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-_DEEPEST = 40
+_DEEPEST, _LONGEST = 40, 32
 # These, and LOAD_METHOD for LOAD_ATTR, depend on layout and on where a module was imported.
 _INCIDENTAL = {"NOP", "PUSH_NULL", "PRECALL", "RESUME", "EXTENDED_ARG", "CACHE"}
 _SPECIAL_METHODS = ("__init__", "__post_init__", "__call__", "__getitem__")
@@ -77,17 +78,25 @@ class _Walk:
         if id(value) in self.within or len(self.within) > _DEEPEST:
             return {"class": type(value).__name__}
         inner = _Walk((*self.within, id(value)), self.private)
-        if isinstance(value, Mapping):
-            return {inner._key(key): inner(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return (list if isinstance(value, list) else tuple)(map(inner, value))
-        if isinstance(value, set | frozenset):
-            return sorted(map(inner, value), key=ascii)
-        if content := _content(value):
-            return {"class": "data", "digest": content}
+        if isinstance(value, Mapping | list | tuple | set | frozenset):
+            items = inner._collection(value)
+            long = self.private and len(value) > _LONGEST
+            return {"class": "data", "digest": short_hash(items)} if long else items
         if dataclasses.is_dataclass(value) and is_own(type(value)):
             return {"class": _name(type(value)), **inner._named(_attributes(value))}
-        return _Walk(inner.within, private=True)._code_or_object(value)
+        try:
+            return _Walk(inner.within, private=True)._code_or_object(value)
+        except Exception:  # Every run is described, and an object that resists must not stop it.
+            return {"class": type(value).__name__}
+
+    def _collection(self, value: Any) -> Any:
+        if isinstance(value, collections.defaultdict) and self.private:
+            return {"default": self(value.default_factory), "items": self(dict(value))}
+        if isinstance(value, Mapping):
+            return {self._key(key): self(item) for key, item in value.items()}
+        if isinstance(value, set | frozenset):
+            return sorted(map(self, value), key=ascii)
+        return (list if isinstance(value, list) else tuple)(map(self, value))
 
     def _key(self, key: Any) -> Any:
         plain = self(key)
@@ -97,6 +106,8 @@ class _Walk:
         return {str(name): self(value) for name, value in values.items()}
 
     def _code_or_object(self, value: Any) -> dict[str, Any]:
+        if content := _content(value):
+            return {"class": "data", "digest": content}
         if inspect.isfunction(value):
             return self._function(value)
         if inspect.isclass(value):
@@ -104,8 +115,8 @@ class _Walk:
         if inspect.ismodule(value):
             return {"class": "module", "name": value.__name__}
         if isinstance(value, functools.partial):
-            given = {"of": value.func, "args": value.args, **value.keywords}
-            return {"function": "partial", "reads": self._named(given)}
+            given = {"of": value.func, "args": value.args, "keywords": value.keywords}
+            return {"class": "partial", **self._named(given)}
         if inspect.ismethod(value):
             return self._function(value.__func__) | {"self": self(value.__self__)}
         if inspect.isbuiltin(value) or isinstance(value, np.ufunc | types.MethodWrapperType):
@@ -122,7 +133,7 @@ class _Walk:
             for base in reversed(cls.__mro__)
             if is_users(base)
             for name, member in vars(base).items()
-            if _is_written(name, member)
+            if _is_written(base, name, member)
         }
         return {"class": _name(cls)} | ({"members": self._named(members)} if members else {})
 
@@ -139,7 +150,7 @@ class _Walk:
             loaded = [name for op, name in steps if op in ("LOAD_GLOBAL", "LOAD_NAME")]
             reads |= {n: function.__globals__[n] for n in loaded if n in function.__globals__}
             reads |= _read_from_modules(reads, [name for op, name in steps if op == "LOAD_ATTR"])
-            constants = [c for op, c in steps if op.endswith("_CONST")]
+            constants = [c for op, c in steps if op.endswith(("_CONST", "_SMALL_INT"))]
             described["constants"] = [c for c in constants if isinstance(c, int | float)]
             described["code"] = {_PYTHON: short_hash(steps)}
         elif "<locals>" not in function.__qualname__:
@@ -187,11 +198,10 @@ def _attributes(value: Any) -> dict[str, Any]:
     return {n: v for n, v in public.items() if isinstance(v, settings)} if callable(value) else {}
 
 
-def _is_written(name: str, member: Any) -> bool:
+def _is_written(cls: type, name: str, member: Any) -> bool:
     """Whether a class's member is the user's own text, not something that Python added."""
     if name.startswith("__"):
-        code = getattr(member, "__code__", None)
-        generated = name == "__init__" and code is not None and code.co_filename == "<string>"
+        generated = name == "__init__" and dataclasses.is_dataclass(cls)
         return name in _SPECIAL_METHODS and not generated
     return name != "_abc_impl" and not inspect.ismemberdescriptor(member)
 

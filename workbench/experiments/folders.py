@@ -84,6 +84,8 @@ def read(folder: Path) -> tuple[Manifest, dict[str, bytes]]:
         except FileNotFoundError as error:
             if manifest_of(folder) == manifest:
                 raise damaged(folder, f"{Path(error.filename).name} is missing") from None
+    if folder.exists() and any(map(_PART.fullmatch, os.listdir(folder))):
+        raise damaged(folder, f"{MANIFEST} is missing, or its first write has not finished")
     raise FileNotFoundError(
         f"There is no run in {folder}. Name a folder that was given to run.save, or one given as "
         "checkpoint_dir in which a round has finished."

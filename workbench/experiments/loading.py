@@ -27,7 +27,7 @@ from workbench.optimizers import Optimizer
 from workbench.runtime import keys, trees
 from workbench.runtime.building import ModelFn
 from workbench.runtime.model import PureModel
-from workbench.runtime.weights import layers_of
+from workbench.runtime.weights import Layout
 
 
 def load_run(
@@ -50,7 +50,7 @@ def load_run(
     if model_fn is not None:
         run.pure_model = _model(run, model_fn)
     if data is not None and run.pure_model is not None:
-        if data.digest() != run.settings["data"]:
+        if settings.digest(data) != run.settings["data"]:
             raise ValueError(
                 f"The run in {path} was trained on other data. Pass its training data, divided "
                 "among the same clients in the same way, or leave data out."
@@ -62,8 +62,12 @@ def load_run(
 def _model(run: Run, model_fn: ModelFn) -> PureModel:
     stored = run.settings["model"]
     x = trees.map(_no_rows, stored["input"])
-    spec = None if x is None else (x, None)
-    model = PureModel(model_fn, spec, stored["batch_norm"])
+    model = PureModel(model_fn, None if x is None else (x, None), stored["batch_norm"])
+    if not model.keras.built:
+        raise ValueError(
+            "model_fn builds another model than the run's, which had its weights from the start. "
+            "Pass the model_fn that it was trained with."
+        )
 
     def unlike(*names: str) -> list[str]:
         both = ({"model": {n: m[n] for n in names}} for m in (stored, settings.of_model(model)))
@@ -78,11 +82,8 @@ def _model(run: Run, model_fn: ModelFn) -> PureModel:
         warnings.warn(
             f"The model's own code has changed since the run:{settings.listed(found)}", stacklevel=3
         )
-    if not stored["local_layers"]:
-        return model
-    classes = {c.__name__: c for layer in layers_of(model.keras) for c in type(layer).__mro__}
-    local = [classes[c["class"]] if isinstance(c, dict) else c for c in stored["local_layers"]]
-    return PureModel(model_fn, spec, stored["batch_norm"], local)
+    model._layout = Layout(tuple(stored["roles"]))
+    return model
 
 
 def _no_rows(spec: str) -> np.ndarray:

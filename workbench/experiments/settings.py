@@ -38,19 +38,25 @@ def of_data(experiment: Experiment) -> Settings:
     test = experiment.test_data
     if test is not None and not isinstance(test, FederatedData):
         test = from_clients({0: test})
-    return {"data": experiment.data.digest(), "test_data": None if test is None else test.digest()}
+    return {"data": digest(experiment.data), "test_data": None if test is None else digest(test)}
+
+
+def digest(data: FederatedData) -> str:
+    """Data on demand goes by its version, which is easily forgotten, so one client is read too."""
+    if not data.on_demand:
+        return data.digest()
+    return f"{data.digest()} {from_clients({0: data[data.client_ids[0]]}).digest()}"
 
 
 def of_model(model: PureModel) -> Settings:
     def spec(array: Any) -> str:
         return " ".join(map(str, [array.dtype.name, *array.shape[1:]]))
 
-    local = [{"class": c.__name__} if isinstance(c, type) else c for c in model.local_layers]
     return {
         **describe(model.architecture),
         "own_code": _own_code(model.keras),
         "batch_norm": model.batch_norm,
-        "local_layers": local,
+        "roles": list(model.layout.roles),
         "input": trees.map(spec, model._example),
     }
 
@@ -77,6 +83,8 @@ def differences(stored: Settings, given: Settings, *, same_keras: bool = True) -
         *_compare("model", model, given_model, shared_only=not same_keras),
         *_compare("", rest, given_rest, shared_only=False),
     ]
+    if any(d.path == "seed" or d.path.startswith("model") for d in found):
+        found = [d for d in found if d.path != "initial_weights"]  # That follows.
     return list(map(str, found))
 
 
@@ -90,19 +98,30 @@ class _Difference:
         path = self.path.replace("sampler.size", "clients_per_round").removeprefix("batching.")
         if path.endswith(".code"):
             return f"{path.removesuffix('.code')} has other code"
-        if path in ("data", "test_data", "initial_weights") and self.stored and self.given:
-            return f"{path} has other content"
+        if path.startswith("model.roles["):
+            weight = path.removeprefix("model.roles")[1:-1]
+            return f"weight {weight} was {self.stored} and is now {self.given} (see local_layers)"
+        if path == "initial_weights":
+            return "the initial weights differ"
+        if (
+            path.rpartition(".")[2] in ("data", "test_data", "digest")
+            and self.stored
+            and self.given
+        ):
+            return f"{path.removesuffix('.digest')} has other content"
         return f"{path} was {_brief(self.stored)} and is now {_brief(self.given)}"
 
 
 def _compare(path: str, a: Any, b: Any, shared_only: bool) -> Iterator[_Difference]:
     if isinstance(a, Mapping) and isinstance(b, Mapping) and _kind(a) == _kind(b):
         for key in {**a, **b}:
-            if key == "code" and "function" in a and "function" in b:
+            if key == "code" and _is_users_function(a):
                 # Instructions compare only under one version of Python.
                 if any(b[key].get(python, code) != code for python, code in a[key].items()):
                     yield _Difference(f"{path}.code", a[key], b[key])
-            elif key != "function" and not (shared_only and (key in a) != (key in b)):
+            elif key == "function" and _is_users_function(a):
+                continue  # It may be renamed.
+            elif (key in a and key in b) or not shared_only:
                 inner = f"{path}.{key}".lstrip(".") if isinstance(key, str) else f"{path}[{key}]"
                 yield from _compare(inner, a.get(key), b.get(key), shared_only)
     elif isinstance(a, list | tuple) and isinstance(b, list | tuple) and len(a) == len(b):
@@ -113,10 +132,13 @@ def _compare(path: str, a: Any, b: Any, shared_only: bool) -> Iterator[_Differen
 
 
 def _kind(described: Mapping[Any, Any]) -> Any:
-    """What must agree for two descriptions to be compared in detail. Users may rename functions."""
-    if "function" in described and "code" in described:
-        return "a user's function"
-    return described.get("class"), described.get("function")
+    """What must agree for two descriptions to be compared in detail."""
+    names = described.get("class"), described.get("function")
+    return _is_users_function(described) or [name for name in names if isinstance(name, str)]
+
+
+def _is_users_function(described: Mapping[Any, Any]) -> bool:
+    return described.keys() >= {"function", "code", "constants", "reads"}
 
 
 def _brief(value: Any) -> str:
