@@ -7,6 +7,9 @@ a 32-bit word, which leaves room for the carries of 65,535 clients. To each word
 next. Each upload is then uniform, and the masks cancel in the sum.
 """
 
+import itertools
+import math
+
 from keras import backend, ops
 
 from workbench.aggregators import bounds
@@ -28,42 +31,58 @@ from workbench.runtime.trees import Tensor, Tree
 SECURE_BOUND = AdaptiveBound(50.0, 0.95, rate=1.0, multiplier=2.0)
 MOST_CLIENTS = 2**16 - 1
 _BASE = 2.0**16
-_SCALAR_BOUND = 2.0**31  # Scalars, such as weights and counts, get 64 bits over this range.
+_ARRAY_DIGITS = 2
+_SCALAR_DIGITS, _SCALAR_BOUND = 4, 2.0**31  # Scalars are weights and counts, which may be large.
 
 
-def _num_digits(is_scalar: bool) -> int:
-    return 4 if is_scalar else 2
-
-
-def to_digits(x: Tensor, bound: Tensor) -> Tensor:
-    """`x`, clipped to the bound and quantised, as uint32 words along a new first axis."""
-    is_scalar = len(x.shape) == 0
-    x = ops.cast(x, "float32") / (_SCALAR_BOUND if is_scalar else bound)
+def _to_digits(x: Tensor, count: int) -> Tensor:
+    """A vector, clipped to [-1, 1] and quantised, as `count` words for each element."""
     rest, digits = ops.clip(x, -1.0, 1.0) * (_BASE / 2), []
-    for _ in range(_num_digits(is_scalar)):
+    for _ in range(count):
         digits.append(ops.round(rest))
         rest = (rest - digits[-1]) * _BASE
-    return ops.cast(ops.cast(ops.stack(digits), "int32"), "uint32")
+    return ops.cast(ops.cast(ops.concatenate(digits), "int32"), "uint32")
 
 
-def from_digits(words: Tensor, bound: Tensor) -> Tensor:
-    """The float32 number that a sum of `to_digits` stands for."""
-    *higher, x = ops.unstack(ops.cast(ops.cast(words, "int32"), "float32"))
+def _from_digits(words: Tensor, count: int) -> Tensor:
+    """The float32 vector that a sum of `_to_digits` stands for."""
+    *higher, x = ops.split(ops.cast(ops.cast(words, "int32"), "float32"), count)
     for digit in reversed(higher):
         x = digit + x / _BASE
-    return x / (_BASE / 2) * (_SCALAR_BOUND if len(words.shape) == 1 else bound)
+    return x / (_BASE / 2)
 
 
-def masked(words: Tree, sender: Sender) -> Tree:
+def _masked(words: Tensor, sender: Sender) -> Tensor:
     """The words under masks that cancel over the round's cohort."""
-    following = ops.mod(sender.position + 1, sender.cohort_size)
-    pair = [keys.fold(sender.round_key, position) for position in (sender.position, following)]
+    pair = sender.position, ops.mod(sender.position + 1, sender.cohort_size)
+    plus, minus = (keys.words(keys.fold(sender.round_key, i), tuple(words.shape)) for i in pair)
+    return words + plus - minus
 
-    def mask(number: int, x: Tensor) -> Tensor:
-        plus, minus = (keys.words(keys.fold(key, number), tuple(x.shape)) for key in pair)
-        return x + plus - minus
 
-    return trees.refill(words, (mask(*leaf) for leaf in enumerate(trees.leaves(words))))
+def _pack(tree: Tree, bound: Tensor) -> Tensor:
+    """One vector of words for the nest: first its arrays, then its scalars."""
+    values = [ops.cast(x, "float32") for x in trees.leaves(tree)]
+    arrays = [ops.reshape(x, (-1,)) for x in values if len(x.shape)]
+    scalars = ops.stack([x for x in values if not len(x.shape)])
+    words = [_to_digits(ops.concatenate(arrays) / bound, _ARRAY_DIGITS)] if arrays else []
+    return ops.concatenate([*words, _to_digits(scalars / _SCALAR_BOUND, _SCALAR_DIGITS)])
+
+
+def _unpack(words: Tensor, layout: Tree, bound: Tensor) -> Tree:
+    """Undoes `_pack`. `layout` is the nest, with a first axis of length 0 on each leaf."""
+    shapes = [tuple(x.shape[1:]) for x in trees.leaves(layout)]
+    ends = [0, *itertools.accumulate(math.prod(shape) for shape in shapes if shape)]
+    border = _ARRAY_DIGITS * ends[-1]
+    flat = _from_digits(words[:border], _ARRAY_DIGITS) * bound
+    arrays = (flat[start:end] for start, end in itertools.pairwise(ends))
+    scalars = iter(ops.unstack(_from_digits(words[border:], _SCALAR_DIGITS) * _SCALAR_BOUND))
+
+    def restore(like: Tensor) -> Tensor:
+        shape = tuple(like.shape[1:])
+        x = ops.reshape(next(arrays), shape) if shape else next(scalars)
+        return ops.cast(x if backend.is_float_dtype(like.dtype) else ops.round(x), like.dtype)
+
+    return trees.refill(layout, map(restore, trees.leaves(layout)))
 
 
 class _SecureSum(BoundedStage):
@@ -74,11 +93,11 @@ class _SecureSum(BoundedStage):
                 f"{self.inner!r} needs each client's own value, and a secure sum reveals only the "
                 "total. Wrap a mean, with zeroing and clipping for robustness."
             )
-        inner = self.inner
+        inner: AggregationFactory | None = self.inner
         while inner is not None:
             if inner.is_secure:
                 raise ValueError("There is a secure sum inside already. Keep only the outer one.")
-            inner = getattr(inner, "inner", None)  # type: ignore[assignment]
+            inner = getattr(inner, "inner", None)
 
     @property
     def is_secure(self) -> bool:
@@ -89,19 +108,13 @@ class _SecureSum(BoundedStage):
         summed, stacked = self.inner.encode(state["inner"], value, sender)
         norm = bounds.largest([x for x in trees.leaves(summed) if len(x.shape)])
         plain = summed, self.counts(state, norm), ops.ones((), "float32")
-        bound = self.bound.value(state["bound"])
-        words = masked(trees.map(lambda x: to_digits(x, bound), plain), own)
-        dtypes = trees.map(lambda x: ops.zeros((0,), x.dtype), plain)  # Empty: nothing travels.
-        return Message((words, dtypes), stacked)
+        words = _masked(_pack(plain, self.bound.value(state["bound"])), own)
+        layout = trees.map(lambda x: ops.zeros((0, *x.shape), x.dtype), plain)
+        return Message((words, layout), stacked)
 
     def decode(self, state: Tree, total: Message, key: Tensor) -> Aggregate:
-        bound = self.bound.value(state["bound"])
-
-        def restore(words: Tensor, like: Tensor) -> Tensor:
-            x = from_digits(words, bound)
-            return ops.cast(x if backend.is_float_dtype(like.dtype) else ops.round(x), like.dtype)
-
-        summed, counts, size = trees.map(restore, *total.summed)
+        words, layout = total.summed
+        summed, counts, size = _unpack(words, layout, self.bound.value(state["bound"]))
         inner = self.inner.decode(state["inner"], Message(summed), key)
         # With more clients the sum may have wrapped around, and NaN is better than a wrong number.
         valid = ops.where(size <= MOST_CLIENTS, 1.0, float("nan"))
@@ -109,7 +122,11 @@ class _SecureSum(BoundedStage):
         return self.conclude(state, counts, inner, ("secure_range", "num_out_of_range"))
 
     def num_bytes(self, specs: Tree) -> int:
-        return sum(4 * _num_digits(not len(s.shape)) * trees.size(s) for s in trees.leaves(specs))
+        words = (
+            _ARRAY_DIGITS * trees.size(s) if len(s.shape) else _SCALAR_DIGITS
+            for s in trees.leaves(specs)
+        )
+        return 4 * sum(words)
 
 
 class WeightedSecureSum(_SecureSum, WeightedAggregationFactory): ...
