@@ -250,6 +250,45 @@ def test_a_whole_run_brings_its_warnings_home(client):
         train_each(client, [(fed_avg(), data, OPTIONS)])
 
 
+def test_an_interrupt_keeps_the_finished_runs(client, monkeypatch):
+    from workbench.runtime.parcels import Call
+
+    def interrupted(call, wait=Call.wait):
+        wait(call)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Call, "wait", interrupted)
+    process = fed_avg()
+    first, *_, last = train_each(client, [(process, DATA, {**OPTIONS, "rounds": 5})] * 40)
+    assert first.rounds == 5 and last is None
+
+
+def test_compare_and_sweep_spread_their_runs(client, process):
+    options = {**OPTIONS, "seeds": 2}
+    entries = {"a": process, "b": (process, {"epochs": 2})}
+    grid, held_out = {"client_learning_rate": [0.01, 0.1]}, examples(9)
+    for study in (
+        lambda **where: wb.compare(entries, DATA, test_data=held_out, **options, **where),
+        lambda **where: wb.sweep(
+            process, DATA, grid, validation_data=held_out, test_data=examples(5), **options, **where
+        ),
+    ):
+        there, here = study(cluster=client), study()
+        assert there.runs.keys() == here.runs.keys() and len(there.runs) == 2
+        for name, runs in here.runs.items():
+            for seed in (0, 1):
+                assert_same(there.runs[name][seed], runs[seed])
+
+
+def test_a_cluster_run_replays_here_and_resumes_here(client, process, tmp_path):
+    run = wb.train(process, DATA, cluster=client, checkpoint_dir=tmp_path, **OPTIONS)
+    assert wb.first_divergence(run, wb.train(process, DATA, epochs=2, **OPTIONS)).round == 1
+    longer = {**OPTIONS, "rounds": 3}
+    resumed = wb.train(process, DATA, checkpoint_dir=tmp_path, **longer)
+    assert_same(resumed, wb.train(process, DATA, **longer))
+    assert "worker 0/CPU:0" in resumed.placement
+
+
 def test_a_worker_killed_in_mid_round_changes_nothing(client, process, tmp_path):
     workers, mark = set(client.run(os.getpid).values()), tmp_path / "killed"
 

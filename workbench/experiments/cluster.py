@@ -24,9 +24,9 @@ from workbench.loops.feeds import Feed, Member
 from workbench.loops.planned import Batching, PlannedFeed
 from workbench.runtime import backend, devices, parcels, trees
 from workbench.runtime.backend import engine
+from workbench.runtime.layers import layers_of
 from workbench.runtime.model import PureModel
 from workbench.runtime.trees import Tree
-from workbench.runtime.weights import layers_of
 
 # A run uses all of a worker's cores, and catching warnings is not safe for threads.
 _ONE_RUN = threading.Lock()
@@ -113,10 +113,11 @@ def _run_block(
 
 def train_each(
     client: Any, calls: Sequence[tuple[LearningProcess, FederatedData, Mapping[str, Any]]]
-) -> list[Run]:
+) -> list[Run | None]:
     """`wb.train(process, data, **options)` for each call, every run whole on one worker.
 
     A worker gets each distinct process, data and test data once, and so compiles a process once.
+    An interrupt returns the finished runs, and None for each of the others.
     """
     parcels.require_client(client)
     with contextlib.ExitStack() as stack:
@@ -139,7 +140,11 @@ def train_each(
             small = {name: value for name, value in options.items() if name not in parts}
             pending.append(parcels.Call(client, partial(_train, parts, small)))
             stack.callback(pending[-1].cancel)
-        return [_at_home(*c.result(), given) for c, given in zip(pending, large, strict=True)]
+        with contextlib.suppress(KeyboardInterrupt):
+            for call in pending:
+                call.wait()
+        pairs = zip(pending, large, strict=True)
+        return [_at_home(*call.result(), given) if call.done else None for call, given in pairs]
 
 
 def _give_weights(model: PureModel, data: FederatedData) -> None:

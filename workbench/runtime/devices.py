@@ -57,6 +57,8 @@ def resolve(devices: str | Sequence[str] | Any | None) -> tuple[str, ...]:
             f"devices must be names, such as {present}, or a tf.distribute strategy, "
             f"not {devices!r}."
         )
+    if remote := [d for d in devices if "job:" in d and "job:localhost" not in d]:
+        raise ValueError(f"{remote[0]} is on another machine. Use cluster= for that.")
     names = tuple(d.rpartition("/")[2].upper().removeprefix("DEVICE:") for d in devices)
     if missing := [name for name in names if name not in present]:
         raise ValueError(

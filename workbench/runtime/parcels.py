@@ -111,6 +111,14 @@ class Call:
         where = {"workers": [preferred], "allow_other_workers": True} if preferred else {}
         self._future = _submit(client, _call, _packed(function), *shared, **where)
 
+    @property
+    def done(self) -> bool:
+        return self._future.status == "finished"
+
+    def wait(self) -> None:
+        """Until it is done. Raises what the function raised."""
+        self._future.result()
+
     def result(self) -> Any:
         return pickle.loads(self._future.result())
 

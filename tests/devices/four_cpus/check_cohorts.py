@@ -1,0 +1,98 @@
+"""Cohorts over 1, 2 and 4 devices. `test_devices.py` runs this after `split_cpu(4)`."""
+
+import keras
+import pandas as pd
+import pytest
+from problems import LOOPS, classifier, clients, examples, needs_tensorflow, sgd
+from witness import Counting, take_counts
+
+import workbench as wb
+
+CPUS = ["CPU:0", "CPU:1", "CPU:2", "CPU:3"]
+DATA = clients((7, 8, 11, 8, 7, 12, 8, 7, 11))
+OPTIONS = {"rounds": 2, "clients_per_round": 7, "batch_size": 4, "progress": False}
+ARGUMENTS = {
+    "build_weighted_fed_avg": [sgd(0.1), wb.optimizers.build_adam(0.01)],
+    "build_unweighted_fed_avg": [sgd(0.1)],
+    "build_weighted_fed_prox": [0.1, sgd(0.1)],
+    "build_unweighted_fed_prox": [0.1, sgd(0.1)],
+    "build_fed_sgd": [sgd(0.1)],
+    "build_weighted_mime_lite": [sgd(0.1, 0.9)],
+    "build_unweighted_mime_lite": [sgd(0.1, 0.9)],
+    "build_weighted_mime": [sgd(0.1, 0.9)],
+    "build_unweighted_mime": [sgd(0.1, 0.9)],
+    "build_scaffold": [sgd(0.1), len(DATA)],
+    "build_fed_nova": [sgd(0.1)],
+}
+
+
+def model_fn():
+    layers = keras.layers
+    return classifier(layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.3))
+
+
+def fed_avg(model_fn=model_fn, **options):
+    return wb.algorithms.build_weighted_fed_avg(model_fn, sgd(0.1), **{"loop": "while", **options})
+
+
+def assert_same_on_1_2_and_4(process, **options):
+    one, *others = (
+        wb.train(process, DATA, devices=CPUS[:n], **OPTIONS, **options) for n in (1, 2, 4)
+    )
+    assert one.fingerprint != one.start[0]
+    for run in others:
+        assert run.fingerprint == one.fingerprint
+        timeless = [r.history.drop(columns="seconds") for r in (run, one)]
+        pd.testing.assert_frame_equal(*timeless, check_exact=True)
+        pd.testing.assert_frame_equal(run.clients, one.clients, check_exact=True)
+        assert tuple(run.placement) == run.devices
+        assert sum(run.placement.values()) == 14
+
+
+def test_the_devices_are_listed_and_a_second_call_is_harmless():
+    assert wb.devices.available()[:4] == CPUS == wb.devices.split_cpu(4)
+
+
+@pytest.mark.parametrize("builder", ARGUMENTS)
+def test_every_algorithm(builder):
+    build = getattr(wb.algorithms, builder)
+    assert_same_on_1_2_and_4(build(model_fn, *ARGUMENTS[builder], loop="while"))
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_every_loop(loop):
+    assert_same_on_1_2_and_4(fed_avg(loop=loop), test_data=examples(9))
+
+
+def test_personal_layers_and_stacked_messages():
+    median = wb.aggregators.median()
+    options = {"model_aggregator": median, "batch_norm": "local", "local_layers": [-1]}
+    assert_same_on_1_2_and_4(
+        wb.algorithms.build_unweighted_fed_avg(model_fn, sgd(0.1), loop="while", **options)
+    )
+
+
+@needs_tensorflow
+def test_a_strategy_stands_for_its_devices():
+    import tensorflow as tf
+
+    process = fed_avg()
+    plain = wb.train(process, DATA, **OPTIONS)
+    for strategy, names in (
+        (tf.distribute.MirroredStrategy(CPUS[1:]), CPUS[1:]),
+        (tf.distribute.OneDeviceStrategy("/cpu:2"), ["CPU:2"]),
+    ):
+        run = wb.train(process, DATA, devices=strategy, **OPTIONS)
+        assert (run.fingerprint, list(run.placement)) == (plain.fingerprint, names)
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("loop", ["python", "reduce", "iterator", "while"])
+def test_steps_really_run_where_the_run_says(loop):
+    take_counts()
+    process = fed_avg(lambda: classifier(Counting()), loop=loop)
+    wb.train(process, DATA, rounds=0, progress=False)  # Checks the model, which calls it.
+    take_counts()
+    run = wb.train(process, DATA, devices=CPUS[1:], local_steps=3, **OPTIONS)
+    assert list(run.placement) == CPUS[1:]
+    assert take_counts() == {name: 3 * updates for name, updates in run.placement.items()}

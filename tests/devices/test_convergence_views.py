@@ -1,0 +1,74 @@
+import numpy as np
+import pandas as pd
+import pytest
+from problems import scalar_batch, scalar_model, sgd
+
+import workbench as wb
+from workbench.views import convergence
+
+TARGETS = {"a": 1, "b": 2, "$c$": 5, "d": 4, 7: 3}
+
+
+@pytest.fixture(scope="module")
+def process():
+    return wb.algorithms.build_weighted_fed_avg(scalar_model, sgd(0.0), loop="while")
+
+
+def train(process, targets=TARGETS, **options):
+    """At rate 0 the weight stays 0, so a client's loss is its target squared."""
+    data = wb.data.from_clients({c: scalar_batch(y) for c, y in targets.items()})
+    return wb.train(process, data, **{"rounds": 4, "progress": False, **options})
+
+
+def labels(legend):
+    return [text.get_text().lstrip("\u200b") for text in legend.get_texts()]
+
+
+def test_the_band_has_the_quantiles_and_names_the_worst(process):
+    run = train(process)
+    assert convergence.worst_clients(run, 2).to_dict() == {"$c$": 25, "d": 16}
+    picture = convergence.plot_client_band(run, worst=2)
+    (ax,) = picture.axes
+    assert [list(line.get_ydata()) for line in ax.lines] == [[9] * 4, [25] * 4, [16] * 4]
+    edges = [np.unique(band.get_paths()[0].vertices[:, 1]) for band in ax.collections]
+    np.testing.assert_allclose(edges, [[2.2, 21.4], [4, 16]])
+    assert labels(ax.get_legend())[1:3] == [r"client \$c\$", "client d"]
+    assert picture._repr_png_()
+
+
+def test_a_client_seen_only_early_is_not_called_the_worst(process):
+    run = train(process, sampler=lambda ids, number, rng: ids if number == 1 else ["a", "b"])
+    assert list(convergence.worst_clients(run).index) == ["b", "a"]
+
+
+def test_a_client_that_is_not_finite_is_named(process):
+    with pytest.warns(RuntimeWarning):
+        run = train(process, {"good": 1, "broken": np.nan})
+    assert convergence.plot_client_band(run).axes[0].get_title().endswith("client broken")
+
+
+def test_runs_are_overlaid_by_what_they_all_have(process):
+    tested, untested = train(process, test_data=scalar_batch(2), eval_every=2), train(process)
+    picture = convergence.plot_runs({"_one": tested, "two": tested})
+    assert picture.axes[0].lines[0].get_xydata().tolist() == [[2, 4], [4, 4]]
+    assert labels(picture.legends[0]) == ["_one", "two"]
+    (ax,) = convergence.plot_runs({"one": tested, "two": untested}, x="seconds").axes
+    assert ax.get_ylabel() == "train loss"
+    np.testing.assert_allclose(ax.lines[1].get_xdata(), untested.history["seconds"].cumsum())
+
+
+def test_equal_runs_appear_in_the_legend_of_gaps():
+    gaps = {"loop": pd.Series([0, 1e-7]), "devices": None, "rerun": pd.Series([0.0, 0.0])}
+    (ax,) = convergence.plot_gaps(gaps).axes
+    assert labels(ax.get_legend()) == ["loop", "devices: same bits", "rerun: same bits"]
+    np.testing.assert_array_equal(ax.lines[0].get_ydata(), [np.nan, 1e-7])
+    assert ax.get_yscale() == "log"
+
+
+def test_nothing_to_plot(process):
+    run = train(process, rounds=0)
+    for runs in ({}, {"empty": run}):
+        with pytest.raises(ValueError, match="at least one run"):
+            convergence.plot_runs(runs)
+    with pytest.raises(ValueError, match="No client has trained"):
+        convergence.plot_client_band(run)
