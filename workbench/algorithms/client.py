@@ -72,7 +72,7 @@ class Client:
         start = self._parts._replace(shared=weights)
 
         def advance(carry: Tree, batch: Batch, i: Tensor) -> Tree:
-            before, state, local_state, tally = carry
+            before, state, local_state, tally, stepped = carry
             before, scale = before._replace(frozen=start.frozen), optimizer.loss_scale(state)
 
             def gradient_at(y: Weights) -> Weights:
@@ -80,6 +80,11 @@ class Client:
                 return _dense(found, y)
 
             (g, local_g), after, seen = self._gradient(before, batch, key, i, scale)
+            if scale is not None:
+                finite = _finite((g, local_g))
+                stepped |= finite
+                if local_g:  # One scale serves both, so both skip the step or neither does.
+                    g, local_g = _or_nan(finite, (g, local_g))
             if step is None:
                 state, y = optimizer.next(state, before.shared, g)
             else:
@@ -93,14 +98,17 @@ class Client:
                 local_state, local = optimizer.next(local_state, local, local_g)
             y, local = model.constrain("shared", y), model.constrain("local", local)
             after = after._replace(shared=y, local=local, frozen=[])
-            return after, state, local_state, trees.add(tally, seen)
+            return after, state, local_state, trees.add(tally, seen), stepped
 
         local_state = None
         if start.local:  # Local layers follow the same rule, with slots of their own.
             local_state = optimizer.initialize(start.local)
             local_state = optimizer.set_hparams(local_state, optimizer.get_hparams(state))
-        carry = start._replace(frozen=[]), state, local_state, model.metrics.zero()
-        parts, _, _, tally = self._loop.fold(advance, carry, self._batches)
+        stepped = None if optimizer.loss_scale(state) is None else ops.convert_to_tensor(False)
+        carry = start._replace(frozen=[]), state, local_state, model.metrics.zero(), stepped
+        parts, _, _, tally, stepped = self._loop.fold(advance, carry, self._batches)
+        if stepped is not None:  # With every step skipped, a zero update would pass for a result.
+            parts = parts._replace(shared=_or_nan(stepped, parts.shared))
         return Work(parts._replace(frozen=start.frozen), tally)
 
     def full_gradient(self, weights: Weights, loss_scale: Tensor = None) -> tuple[Weights, Work]:
@@ -129,7 +137,7 @@ class Client:
         def advance(tally: Tally, batch: Batch, i: Tensor) -> Tally:
             return trees.add(tally, model.forward(parts, batch, self._key, i, training=False)[2])
 
-        return Work(parts, self._loop.fold(advance, model.metrics.zero(), self._one_pass))
+        return Work(parts, self._loop.fold(advance, model.metrics.zero(False), self._one_pass))
 
     @property
     def _one_pass(self) -> Batches:
@@ -147,6 +155,14 @@ class Client:
 
         gradients, (after, tally) = engine.gradient(loss, (parts.shared, parts.local))
         return gradients if scale is None else trees.scale(gradients, 1 / scale), after, tally
+
+
+def _finite(tree: Tree) -> Tensor:
+    return ops.all(ops.stack([ops.all(ops.isfinite(leaf)) for leaf in trees.leaves(tree)]))
+
+
+def _or_nan(keep: Tensor, tree: Tree) -> Tree:
+    return trees.map(lambda leaf: ops.where(keep, leaf, leaf * float("nan")), tree)
 
 
 def _dense(gradients: Weights, weights: Weights) -> Weights:
