@@ -1,5 +1,6 @@
 """Interactive pieces for notebooks."""
 
+from workbench.views.widgets.laboratory import Explorer, explorer
 from workbench.views.widgets.live import LiveCurves
 
-__all__ = ["LiveCurves"]
+__all__ = ["Explorer", "LiveCurves", "explorer"]

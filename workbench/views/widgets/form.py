@@ -1,0 +1,141 @@
+"""The explorer's controls."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ipywidgets
+
+from workbench.loops.choice import LOOPS
+from workbench.runtime import devices
+from workbench.views.widgets import choices as menu
+from workbench.views.widgets.choices import YOURS, Choices, as_number
+
+_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1.0, 2.0, 5.0, 10.0)
+_STOPS: dict[str, Any] = {
+    "num_clients": (2, 5, 10, 20, 30, 50, 100, 200),
+    "alpha": (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0),
+    "shards": range(1, 11),
+    "proximal_strength": (0.0, 0.001, 0.01, 0.1, 0.3, 1.0, 3.0),
+    "client_rate": _RATES,
+    "server_rate": _RATES,
+    "noise": (0.01, 0.03, 0.1, 0.3, 0.5, 1.0, 2.0),
+    "rounds": (1, 5, 10, 20, 30, 50, 100, 200, 500, 1000),
+    "clients_per_round": (1, 2, 3, 5, 10, 20, 50, 100, None),
+    "epochs": (1, 2, 3, 5, 10, 20),
+    "batch_size": (1, 5, 10, 20, 50, 100, None),
+    "seed": range(21),
+}
+_GROUPS = {
+    "Data and model": ("dataset", "model"),
+    "Algorithm": ("algorithm", "noise"),
+    "Training": ("rounds", "seed"),
+}
+
+
+class Form:
+    """A control for each of the `Choices`. Those without effect are hidden."""
+
+    def __init__(
+        self,
+        own_data: bool,
+        own_model: bool,
+        has_clients: Callable[[str], bool],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._datasets = [YOURS] * own_data + list(menu.DATASETS)
+        self._own_model, self._has_clients, self._on_change = own_model, has_clients, on_change
+        self._showing = False
+        self.choices = Choices()
+        self.controls = {name: self._control(name) for name in vars(self.choices)}
+        self._show()
+        names, columns = list(self.controls), []
+        for title, (first, last) in _GROUPS.items():
+            rows = [self.controls[n] for n in names[names.index(first) : names.index(last) + 1]]
+            columns.append(ipywidgets.VBox([ipywidgets.HTML(f"<b>{title}</b>"), *rows]))
+        self.box = ipywidgets.Box(columns, layout={"flex_flow": "row wrap"})
+
+    def set(self, changes: Mapping[str, Any]) -> None:
+        """Makes all the changes or, if one is invalid, none. Dependent controls follow."""
+        if unknown := sorted(changes.keys() - self.controls.keys()):
+            raise TypeError(f"There is no choice {unknown[0]!r}, only {', '.join(self.controls)}.")
+        values = dict(vars(self.choices))
+        for name in values:  # In this order, each menu depends on earlier ones alone.
+            value = changes.get(name, values[name])
+            if name in _STOPS:
+                value = as_number(name, value)
+            elif value not in (options := self._options(name, values["dataset"])):
+                if name in changes:
+                    raise ValueError(f"{name} must be one of {options} here, not {value!r}.")
+                value = getattr(Choices, name) if name == "partition" else options[0]
+            if value != values[name]:
+                values |= self._usual_with(name, value)
+            values[name] = value
+        self.choices = Choices(**values)
+        self._show()
+
+    def _usual_with(self, name: str, value: Any) -> dict[str, Any]:
+        """What is set along with a choice, as the old value would seldom suit it."""
+        if name == "client_optimizer":
+            return {"client_rate": menu.CLIENT_OPTIMIZERS[value].usual_rate}
+        if name == "server_optimizer":
+            return {"server_rate": menu.SERVER_OPTIMIZERS[value].usual_rate}
+        if name == "dataset" and self._has_clients(value):
+            return {"partition": "natural", "clients_per_round": None}
+        return {}
+
+    def _options(self, name: str, dataset: str) -> list[str]:
+        if name == "partition":
+            return [p for p in menu.PARTITIONS if p != "natural" or self._has_clients(dataset)]
+        if name == "model":
+            models = [] if dataset == YOURS else list(menu.DATASETS[dataset].models)
+            return models + [YOURS] * self._own_model
+        if name == "devices":
+            present = devices.available()
+            kinds = (list(same) for _, same in itertools.groupby(present, lambda d: d[:3]))
+            several = [", ".join(same[:n]) for same in kinds for n in range(2, len(same) + 1)]
+            return ["default", *present, *several]
+        fixed: dict[str, Any] = {
+            "dataset": self._datasets,
+            "algorithm": menu.ALGORITHMS,
+            "client_optimizer": menu.CLIENT_OPTIMIZERS,
+            "server_optimizer": menu.SERVER_OPTIMIZERS,
+            "aggregator": menu.AGGREGATORS,
+            "loop": LOOPS,
+        }
+        return list(fixed[name])
+
+    def _control(self, name: str) -> Any:
+        look = {
+            "description": name.replace("_", " ").removeprefix("num "),
+            "style": {"description_width": "112px"},
+            "layout": {"width": "310px"},
+        }
+        if name in _STOPS:
+            control = ipywidgets.SelectionSlider(options=[0], continuous_update=False, **look)
+        else:
+            control = ipywidgets.Dropdown(**look)
+        control.observe(lambda change: self._moved(name, change.new), "value")
+        return control
+
+    def _moved(self, name: str, value: Any) -> None:
+        if not self._showing:
+            self.set({name: None if value == "all" else value})
+            self._on_change()
+
+    def _show(self) -> None:
+        in_effect, self._showing = self.choices.in_effect(), True
+        try:
+            for name, value in vars(self.choices).items():
+                control = self.controls[name]
+                if name in _STOPS:
+                    stops = sorted({*_STOPS[name], value} - {None})
+                    options = (*stops, *["all"] * (None in _STOPS[name]))
+                else:
+                    options = tuple(self._options(name, self.choices.dataset))
+                if control.options != options:
+                    control.options = options
+                control.value = "all" if value is None else value
+                control.layout.display = None if name in in_effect else "none"
+        finally:
+            self._showing = False

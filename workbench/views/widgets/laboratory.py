@@ -1,0 +1,228 @@
+"""`wb.widgets.explorer`: a laboratory in one cell."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ipywidgets
+import pandas as pd
+
+from workbench.data.federated import FederatedData
+from workbench.experiments.run import Run
+from workbench.runtime.building import ModelFn
+from workbench.views.style import Picture
+from workbench.views.widgets import results
+from workbench.views.widgets.background import Background
+from workbench.views.widgets.choices import YOURS, Choices, labels
+from workbench.views.widgets.form import Form
+from workbench.views.widgets.inspector import Canvas, DataView, Inspector, View
+from workbench.views.widgets.script import Script
+
+_SECONDS_A_FRAME = 0.5
+
+
+class Trial(NamedTuple):
+    choices: Choices
+    run: Run
+
+
+def explorer(
+    data: Any = None, model_fn: ModelFn | None = None, *, test_data: Any = None, **choices: Any
+) -> "Explorer":
+    """Controls for a whole experiment, with its curves, its table and its Python.
+
+    Args:
+        data: Your own `FederatedData`, or `(x, y)` for the explorer to divide.
+        model_fn: Your own model. It is needed with `data`, and may also meet the built-in data.
+        test_data: Goes with `data`, as in `wb.train`.
+        choices: Where the controls start, such as `algorithm="SCAFFOLD"`; see `Explorer.choices`.
+    """
+    if not isinstance(data, FederatedData | tuple | None):
+        raise TypeError(
+            f"data must be FederatedData or (x, y), not a {type(data).__name__}. "
+            "See wb.data.from_clients and wb.data.from_dataframe."
+        )
+    if data is None and test_data is not None:
+        raise ValueError("test_data goes with your own data. Pass data too.")
+    if (data is not None or model_fn is not None) and not callable(model_fn):
+        raise TypeError("Pass model_fn, a function that returns a new, compiled Keras model.")
+    own = {"dataset": data, "model": model_fn}
+    start = {name: YOURS for name, value in own.items() if value is not None}
+    return Explorer(data, model_fn, test_data).set(**start | choices)
+
+
+class Explorer:
+    """What `explorer` returns. Each button is also a method, and most methods can be chained."""
+
+    def __init__(self, data: Any, model_fn: ModelFn | None, test_data: Any) -> None:
+        self._script = Script(data=data, model_fn=model_fn, test_data=test_data)
+        self._background, self._lock = Background(), threading.RLock()
+        self._current: Trial | None = None  # The latest run that has ended.
+        self._growing: Trial | None = None
+        self._pinned: list[Trial] = []
+        self._error: Exception | None = None
+        self._busy = False
+
+        has_clients = self._script.has_clients
+        self._form = Form(data is not None, model_fn is not None, has_clients, self._on_change)
+        actions = {"Run": self.start, "Stop": self.stop, "Pin": self.pin, "Unpin all": self.unpin}
+        self._buttons = {name: _button(name, action) for name, action in actions.items()}
+        self._buttons["Run"].button_style = "primary"
+        self._follows = ipywidgets.Checkbox(True, description="run on every change", indent=False)
+        self._status, self._canvas = ipywidgets.HTML(results.notice("Ready.")), Canvas()
+        self._table, self._listing = ipywidgets.HTML(), ipywidgets.HTML("No run yet.")
+        pages = {
+            "Table": self._table,
+            "Inspect": Inspector(self._background),
+            "Data": DataView(self._background),
+            "Python": self._listing,
+        }
+        self._tabs = ipywidgets.Tab(list(pages.values()), titles=list(pages))
+        self._tabs.observe(lambda _: self._fill_open_view(), "selected_index")
+        bar = ipywidgets.HBox([*self._buttons.values(), self._follows])
+        self.widget = ipywidgets.VBox([self._form.box, bar, self._status, self._canvas, self._tabs])
+        self._refresh()
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        return {**self.widget._repr_mimebundle_(**options), "text/plain": "Explorer()"}
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The value of every control, by the names that `set` takes."""
+        return dataclasses.asdict(self._form.choices)
+
+    @property
+    def run(self) -> Run:
+        """The latest run that has ended."""
+        return self._latest().run
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """The runs in the figure, by label: those pinned, and the latest."""
+        with self._lock:
+            latest = self._growing or self._current
+            trials = self._pinned + [t for t in [latest] if t and t not in self._pinned]
+        names = labels([trial.choices for trial in trials])
+        return {name: trial.run for name, trial in zip(names, trials, strict=True)}
+
+    @property
+    def code(self) -> str:
+        """Plain Python that gives the fingerprint of `run`."""
+        return self._script.text(*self._latest())
+
+    def table(self) -> pd.DataFrame:
+        """The histories of `runs`, one under another."""
+        return results.joined(self.runs)
+
+    def plot(self) -> Picture:
+        """The curves as a still figure."""
+        latest = self._growing or self._current
+        return results.plot_runs(self.runs, latest.run if latest else None)
+
+    def set(self, **choices: Any) -> "Explorer":
+        """Moves controls, without starting a run."""
+        self._form.set(choices)
+        return self
+
+    def start(self) -> "Explorer":
+        """Starts a run in the background, in place of one in progress."""
+        choices = self._form.choices
+        self._buttons["Stop"].disabled = False
+        self._background.submit("run", lambda cancelled: self._train(choices, cancelled))
+        return self
+
+    def stop(self) -> "Explorer":
+        """Ends the run in progress after its current round."""
+        self._background.cancel("run")
+        return self
+
+    def wait(self) -> "Explorer":
+        """Blocks until the run has ended, and raises its error, if any. An interrupt stops it."""
+        try:
+            self._background.wait()
+        except KeyboardInterrupt:
+            self.stop()
+            raise
+        if self._error:
+            raise self._error
+        return self
+
+    def pin(self) -> "Explorer":
+        """Keeps `run` in the figure."""
+        with self._lock:
+            if self._latest() not in self._pinned:
+                self._pinned.append(self._latest())
+            return self._refresh()
+
+    def unpin(self) -> "Explorer":
+        """Leaves only the latest run in the figure."""
+        with self._lock:
+            self._pinned = []
+            return self._refresh()
+
+    def _latest(self) -> Trial:
+        if self._current is None:
+            raise ValueError("No run has ended yet. Press Run, or call start().wait().")
+        return self._current
+
+    def _on_change(self) -> None:
+        if self._follows.value:
+            self.start()
+
+    def _train(self, choices: Choices, cancelled: Callable[[], bool]) -> None:
+        due = time.monotonic() + _SECONDS_A_FRAME
+
+        def watch(run: Run) -> bool:
+            nonlocal due
+            if (start := time.monotonic()) >= due and run.rounds < choices.rounds:
+                self._growing = Trial(choices, run)
+                self._status.value = results.notice(f"Round {run.rounds} of {choices.rounds} …")
+                self._refresh()
+                now = time.monotonic()
+                due = now + max(_SECONDS_A_FRAME, 2 * (now - start))  # Training gets most time.
+            return cancelled()
+
+        self._error, status = None, results.notice("Stopped before the first round.")
+        try:
+            if not cancelled():
+                self._status.value = results.notice("Starting. A new set-up compiles first …")
+                self._refresh_buttons(busy=True)
+                run = self._script.train(choices, watch)
+                self._current = Trial(dataclasses.replace(choices, rounds=run.rounds), run)
+                self._listing.value, status = results.listing(self.code), results.outcome(run)
+        except Exception as error:  # Nothing above this thread could show it.
+            self._error, status = error, results.explained(error)
+        self._growing = None
+        self._refresh()
+        self._refresh_buttons(busy=False)
+        self._fill_open_view()
+        self._status.value = status
+
+    def _refresh(self) -> "Explorer":
+        with self._lock:
+            self._canvas.draw(self.plot())
+            if not self._growing:
+                self._table.value = results.summary(self.table())
+            self._refresh_buttons(self._busy)
+        return self
+
+    def _refresh_buttons(self, busy: bool) -> None:
+        with self._lock:
+            self._busy = busy
+            self._buttons["Stop"].disabled = not busy
+            self._buttons["Pin"].disabled = busy or self._current in (None, *self._pinned)
+            self._buttons["Unpin all"].disabled = not self._pinned
+
+    def _fill_open_view(self) -> None:
+        with self._lock:
+            page = self._tabs.children[self._tabs.selected_index or 0]
+            if isinstance(page, View) and self._current:
+                page.show(self._current.run)
+
+
+def _button(name: str, action: Callable[[], Any]) -> ipywidgets.Button:
+    button = ipywidgets.Button(description=name, layout={"width": "90px"})
+    button.on_click(lambda _: action())
+    return button

@@ -1,0 +1,148 @@
+"""The explorer's choices as plain Python, which it both shows and runs.
+
+The text is made of the tables in `choices` and of numbers. What the user passed stays in variables.
+"""
+
+import dataclasses
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import workbench as wb
+from workbench.experiments.run import Run
+from workbench.views.widgets import choices as menu
+from workbench.views.widgets.choices import YOURS, Choices
+
+_MOST_KEPT = 12
+
+
+class Script:
+    """Writes and runs experiments. It keeps their data and processes, so a slider compiles nothing.
+
+    `given` has the user's own `data`, `test_data` and `model_fn`.
+    """
+
+    def __init__(self, **given: Any) -> None:
+        self._given = given
+        self._kept: dict[str, dict[str, Any]] = {}
+
+    def text(self, choices: Choices, run: Run) -> str:
+        """The program that repeats a run, also one that was stopped."""
+        assert run.experiment
+        settings = _settings(dataclasses.replace(choices, rounds=run.rounds))
+        arguments = [f"{name}={value!r}" for name, value in settings.items()]
+        own = ["data", "test_data"] * (choices.dataset == YOURS)
+        own += ["model_fn"] * (choices.model == YOURS)
+        own = [name for name in own if self._given[name] is not None]
+        lines = [
+            *([f"# Needs what you gave the explorer: {', '.join(own)}."] if own else []),
+            "import workbench as wb\n",
+            *_splitting(choices),
+            self._loading(choices),
+            self._dividing(choices),
+            _building(choices, len(run.experiment.data)),
+            _call("run = wb.train", "process", "clients", "test_data=test", *arguments),
+            f"print(run.fingerprint)  # {run.fingerprint}",
+        ]
+        return "\n".join(lines).replace("'", '"') + "\n"
+
+    def train(self, choices: Choices, callback: Callable[[Run], bool]) -> Run:
+        loaded = self._execute(self._loading(choices))
+        clients = _executed(self._dividing(choices), loaded)["clients"]
+        choices.check(len(clients))
+        structure = dataclasses.replace(choices, client_rate=1, server_rate=1, proximal_strength=1)
+        process = self._execute(_building(structure, len(clients)))["process"]
+        # The status line tells of non-finite updates; a warning would land in some other cell.
+        warnings.filterwarnings("ignore", ".* was not finite", module=re.escape(__name__))
+        return wb.train(
+            process,
+            clients,
+            test_data=loaded["test"],
+            hparams=_hparams(choices),
+            callbacks=[callback],
+            progress=False,
+            **_settings(choices),
+        )
+
+    def has_clients(self, dataset: str) -> bool:
+        if dataset == YOURS:
+            return isinstance(self._given["data"], wb.FederatedData)
+        return menu.DATASETS[dataset].has_clients
+
+    def _execute(self, text: str) -> dict[str, Any]:
+        names = self._kept.pop(text, None) or _executed(text, self._given)
+        self._kept = dict([*self._kept.items(), (text, names)][-_MOST_KEPT:])
+        return names
+
+    def _loading(self, choices: Choices) -> str:
+        if choices.dataset == YOURS:
+            return (
+                f"train, test = data, {'None' if self._given['test_data'] is None else 'test_data'}"
+            )
+        return f"train, test = wb.datasets.{menu.DATASETS[choices.dataset].loader}()"
+
+    def _dividing(self, choices: Choices) -> str:
+        if choices.partition == "natural":
+            return "clients = train"
+        rows = "train.pooled()" if self.has_clients(choices.dataset) else "train"
+        call = menu.PARTITIONS[choices.partition].format(rows=rows, **vars(choices))
+        return f"clients = wb.data.{call}"
+
+
+def _executed(text: str, given: dict[str, Any]) -> dict[str, Any]:
+    names = {**given, "wb": wb}
+    exec(text, names)
+    return names
+
+
+def _call(function: str, *arguments: str) -> str:
+    return "".join([f"{function}(\n", *(f"    {argument},\n" for argument in arguments), ")"])
+
+
+def _splitting(choices: Choices) -> list[str]:
+    """What a new interpreter needs before it has a second CPU."""
+    count = sum(name.startswith("CPU") for name in wb.devices.available())
+    return [f"wb.devices.split_cpu({count})"] if count > 1 and "CPU" in choices.devices else []
+
+
+def _building(choices: Choices, population: int) -> str:
+    own = choices.model == YOURS
+    model = "model_fn" if own else menu.DATASETS[choices.dataset].models[choices.model]
+    client = menu.CLIENT_OPTIMIZERS[choices.client_optimizer].call.format(choices.client_rate)
+    server = menu.SERVER_OPTIMIZERS[choices.server_optimizer].call.format(choices.server_rate)
+    client, server = f"wb.optimizers.{client}", f"wb.optimizers.{server}"
+    arguments = {
+        "FedProx": [str(choices.proximal_strength), client, server],
+        "SCAFFOLD": [client, str(population), server],
+        "FedSGD": [server],
+    }.get(choices.algorithm, [client, server])
+    aggregator, weighted = menu.AGGREGATORS[choices.aggregator]
+    cohort = choices.clients_per_round or population
+    builder = menu.ALGORITHMS[choices.algorithm]
+    return _call(
+        "process = wb.algorithms."
+        + builder.format(weighted="weighted" if weighted else "unweighted"),
+        model,
+        *arguments,
+        "model_aggregator=wb.aggregators." + aggregator.format(noise=choices.noise, cohort=cohort),
+        f"loop={choices.loop!r}",
+    )
+
+
+def _hparams(choices: Choices) -> dict[str, float]:
+    client = "base" if choices.algorithm.startswith("Mime") else "client"
+    names = {
+        "client_rate": f"{client}_learning_rate",
+        "server_rate": "server_learning_rate",
+        "proximal_strength": "proximal_strength",
+    }
+    return {names[name]: value for name, value in choices.in_effect().items() if name in names}
+
+
+def _settings(choices: Choices) -> dict[str, Any]:
+    names = ("rounds", "clients_per_round", "epochs", "batch_size", "seed")
+    settings = {name: value for name, value in choices.in_effect().items() if name in names}
+    if choices.devices != "default":
+        settings["devices"] = choices.devices.split(", ")
+    return settings
