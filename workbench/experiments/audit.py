@@ -42,9 +42,9 @@ def audit_randomness(
 ) -> Audit:
     """Whether the model's draws are reproducible, and repeat across steps, clients or rounds.
 
-    A copy of the model takes 8 steps on each of 3 clients in 3 rounds, in the loop and with the keys
-    that `wb.train` would use, while every layer's input is held fixed. Round 1 is then run again,
-    and once more on a new copy. The process and the global generators are left as they were.
+    A copy of the model takes 8 steps on each of 3 clients in 3 rounds, in the loop and with the
+    keys that `wb.train` would use, while every layer's input is held fixed. Round 1 is then run
+    again, and once more on a new copy. The process and the global generators are left as found.
 
     Args:
         process: From one of the `wb.algorithms.build_` functions.

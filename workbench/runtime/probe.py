@@ -9,6 +9,7 @@ Records are tensors, so they come out of any loop, compiled by XLA or not.
 import collections
 import contextlib
 import functools
+import math
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,9 +20,10 @@ from keras import ops
 
 from workbench.runtime import backend, keys, trees
 from workbench.runtime.backend import engine
-from workbench.runtime.model import NO_KEY, Batch, PureModel, calling
+from workbench.runtime.layers import calling, layers_of
+from workbench.runtime.model import NO_KEY, Batch, PureModel
 from workbench.runtime.trees import Tensor, Tree
-from workbench.runtime.weights import ModelWeights, layers_of
+from workbench.runtime.weights import ModelWeights
 
 SHOWN = 64
 """How many of a layer's outputs are kept as they are."""
@@ -44,6 +46,9 @@ class Probe:
     def __init__(self, model: PureModel, batch: Batch) -> None:
         self._model, self._batch = model, batch
         self._layers = layers_of(model.keras)
+        # A recurrent layer draws its cell's masks, so it answers for its cell.
+        recurrent = (layer for layer in self._layers if isinstance(layer, keras.layers.RNN))
+        self._cells = {id(cell) for layer in recurrent for cell in layers_of(layer)[1:]}
         self.names = [*_names(model.keras), "the loss"]
         self._sources: dict[int, set[str]] = collections.defaultdict(set)
         self._again: dict[int, Callable[[], Tree]] = {}
@@ -69,13 +74,13 @@ class Probe:
         return Seen(*(ops.zeros(s, "int32") for s in (shape, shape, (*shape, SHOWN))))
 
     def _call(self, watch: "_Watch", i: int, whole: Any, call: Any, *args: Any, **kw: Any) -> Tree:
-        if engine.current_trace() != watch.trace:  # In a loop or a branch of its caller's.
-            return call(*args, **kw)
+        if id(whole) in self._cells or engine.current_trace() != watch.trace:
+            return call(*args, **kw)  # Nothing can be recorded from inside a caller's loop.
         if watch.stack:
             watch.record((args, kw))  # They are its caller's work.
             self._callees[watch.stack[-1]].add(i)
         self._again[i] = _deferred(whole, args, kw)
-        args, kw = keras.tree.map_structure(_fixed, (args, kw))
+        args, kw = keras.tree.map_structure(watch.fixed, (args, kw))
         watch.settle()
         watch.stack.append(i)
         watch.note_given((args, kw))
@@ -85,28 +90,31 @@ class Probe:
         watch.stack.pop()
         if watch.stack:
             watch.note_given(outputs)
-        return keras.tree.map_structure(_fixed, outputs)
+        return keras.tree.map_structure(watch.fixed, outputs)
 
     def sources(self) -> dict[int, list[str]]:
-        """After the probe has run: what each name draws from, by position, in the order of calls."""
-        ops_of = functools.cache(self._random_operations)
+        """After the probe has run: what each name draws from, in the order of their calls."""
+        used: dict[int, set[str] | None] = {}
         found = {}
-        for i in self._again:
-            own = ops_of(i).difference(*map(ops_of, self._callees[i]))
+        for i in self._again:  # Callers come first. Inside one without random ops there are none.
+            quiet = any(used[j] == set() for j in used if i in self._callees[j])
+            used[i] = set() if quiet else self._random_operations(i)
+        for i, operations in used.items():
+            own = (operations or set()).difference(*(used[j] or () for j in self._callees[i]))
             stateful = {op for op in own if backend.NAME != "jax" and "Stateless" not in op}
             sources = self._sources[i] | {f"{STATEFUL} {op}" for op in stateful}
             found[i] = sorted(sources) or ([CONSTANT] if own else [])
         return found
 
-    def _random_operations(self, i: int) -> set[str]:
+    def _random_operations(self, i: int) -> set[str] | None:
         def alone() -> list[Tensor]:
             with self._model.scope(self._weights, NO_KEY, 0):
-                return [x for x in keras.tree.flatten(self._again[i]()) if ops.is_tensor(x)]
+                return _numbers(self._again[i]())
 
         try:
             used = engine.primitives(alone)
         except Exception:  # It runs eagerly alone. Whether its draws vary is still observed.
-            return set()
+            return None
         return {op for op in used if any(word in op.lower() for word in _RANDOM)}
 
 
@@ -126,6 +134,7 @@ class _Watch:
         self._made: dict[int, Tensor] = {}
         self._given: dict[int, Tensor] = {}
         self._shown: dict[int, Tensor] = {}
+        self._fixed: dict[int, Tensor] = {}  # By id.
         self._before = self._states()
 
     def _states(self) -> tuple[list[Tensor], Any]:
@@ -142,9 +151,18 @@ class _Watch:
             self._sources[self.stack[-1]] |= {kind for (_, kind), a, b in moved if a is not b}
             self._sources[self.stack[-1]] |= {GLOBAL} if old_globals != new_globals else set()
 
+    def fixed(self, x: Any) -> Any:
+        """For a tensor of floats, one like it that is always the same, between 0 and 1."""
+        if not _is_float(x) or id(x) in self._fixed:
+            return x
+        shape = ops.shape(x)
+        positions = ops.arange(math.prod(shape), dtype="int32") % len(_PATTERN)
+        x = ops.cast(ops.reshape(engine.take(_PATTERN, positions), shape), x.dtype)
+        return self._fixed.setdefault(id(x), x)
+
     def record(self, made: Tree, shown: bool = False) -> None:
         i = self.stack[-1]
-        for bits in map(_bits, _numbers(made)):
+        for bits in (_bits(x) for x in _numbers(made) if shown or id(x) not in self._fixed):
             self._made[i] = _digest(bits, self._made.get(i, _ZERO))
             if shown and i not in self._shown:
                 padded = ops.concatenate([bits[:SHOWN], _NOTHING])
@@ -161,6 +179,7 @@ class _Watch:
         return Seen(*(ops.stack([r.get(i, blank) for i in range(count)]) for r, blank in records))
 
 
+_PATTERN = keys.generator(0, "probe").uniform(0.05, 0.95, 1021).astype("float32")
 _ZERO = np.zeros((), "int32")
 _NOTHING = np.full(SHOWN, np.nan, "float32").view("int32")
 
@@ -177,17 +196,12 @@ def _bits(x: Tensor) -> Tensor:
 
 def _digest(bits: Tensor, before: Tensor) -> Tensor:
     """A hash in integers, which no order of addition can change."""
-    placed = ops.view(bits + before, "uint32") + keys.words(NO_KEY, ops.shape(bits))
-    return ops.sum(ops.view(keys.words_at(NO_KEY, placed), "int32"))
+    x = (bits + before + ops.arange(ops.shape(bits)[0], dtype="int32")) * 0x7FEB352D
+    return ops.sum(x ^ ops.right_shift(x, np.int32(15)))
 
 
 def _is_float(x: Any) -> bool:
     return ops.is_tensor(x) and "float" in str(x.dtype)
-
-
-def _fixed(x: Any) -> Any:
-    """For a tensor of floats, one like it that is always the same, between 0 and 1."""
-    return ops.cast(keys.uniform(NO_KEY, ops.shape(x)), x.dtype) if _is_float(x) else x
 
 
 def _loss(model: keras.Model, batch: Batch, outputs: Tree) -> Tensor:
