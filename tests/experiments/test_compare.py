@@ -272,3 +272,25 @@ def test_names_stay_text(process):
     assert "<b>" not in result._repr_html_() and "&lt;b&gt;" in result._repr_html_()
     assert result.plot()._repr_png_().startswith(b"\x89PNG")
     pd.testing.assert_index_equal(result.summary().index, pd.Index([name]))
+
+
+def test_checkpoints_spare_the_runs_that_are_done(process, result, tmp_path):
+    entries, seen = {"a/b": process, "a b": (process, {"epochs": 2})}, []
+    options = {**OPTIONS, "baselines": ("pooled", "local"), "checkpoint_dir": tmp_path}
+    compare(entries, DATA, seeds=[4], **options)
+    more = compare(entries, DATA, seeds=[4, 1], callbacks=[seen.append], **options)
+    assert {run.state.seed for run in seen} == {1} and len(list(tmp_path.iterdir())) == 4
+    for name, same in ("a/b", "slow"), ("pooled", "pooled"), ("local", "local"):
+        got, wanted = more.runs[name][4], result.runs[same][4]
+        assert got.history["test_loss"].tolist() == wanted.history["test_loss"].tolist()
+        np.testing.assert_array_equal(*(flat(r.model(1).get_weights()) for r in (got, wanted)))
+
+
+def test_against_epsilon_a_run_without_privacy_is_a_level(scalar):
+    private = wb.algorithms.build_unweighted_fed_avg(
+        scalar_model, sgd(0.25), model_aggregator=wb.aggregators.dp_aggregator(0.1, 2), loop="while"
+    )
+    result = compare({"private": private, "plain": scalar}, SCALARS, seeds=2, rounds=2)
+    curve, level = result.plot(x="epsilon").axes[0].lines
+    np.testing.assert_allclose(curve.get_xdata(), result.runs["private"][0].history["epsilon"])
+    assert level.get_ydata()[0] == pytest.approx(result.summary().loc["plain", "mean"])

@@ -40,6 +40,7 @@ def plot_comparison(
             style = {"color": color(shades[name], shades.values()), "ls": dashes}
             _draw(ax, rows, metric, x, confidence, label=plain(labels[name]), **style)
         ax.set(xlabel=AXES[x], ylabel=plain(metric.replace("_", " ")))
+        _frame(ax, history[metric])
         if x == "round":
             ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     title = _spread(history.groupby("name")["seed"].nunique(), confidence)
@@ -96,8 +97,16 @@ def plot_grid(sweep: "Sweep", confidence: float) -> Picture:
     ticks = [f"{s:g}" if numeric else plain(s) for s in settings]
     ax.set_xticks(settings if numeric else range(len(settings)), ticks)
     ax.set(xlabel=plain(first), ylabel=plain(sweep.metric.replace("_", " ")))
+    _frame(ax, sweep.final[sweep.metric])
     _legend_beside(ax, _spread(summary["seeds"], confidence))
     return picture
+
+
+def _frame(ax: Axes, values: pd.Series) -> None:
+    """Shows the values that some run had. With few seeds, intervals reach far beyond them."""
+    finite = values[np.isfinite(values)]
+    if (margin := 0.06 * (finite.max() - finite.min())) > 0:
+        ax.set_ylim(finite.min() - margin, finite.max() + margin)
 
 
 def _spread(seeds: pd.Series, confidence: float) -> str:
