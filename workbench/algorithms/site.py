@@ -13,7 +13,7 @@ from workbench.data.checks import check_whole
 from workbench.data.federated import ClientId
 from workbench.loops import blocks, choice
 from workbench.loops.feeds import Feed, Member, rounded_up
-from workbench.loops.variants import Xla
+from workbench.loops.variants import Reduce, Xla
 from workbench.runtime import backend, devices, trees
 from workbench.runtime.backend import engine
 from workbench.runtime.trees import Tree
@@ -151,6 +151,8 @@ class Site:
         assert self.fit
         loop = choice.make(job.loop, self.fit, self.feed.shapes, table.counts)
         capacity, vectorised = 1, False
+        if isinstance(loop, Reduce):
+            loop = Reduce(device)
         if isinstance(loop, Xla):
             table = rounded_up(table)
             if self.block_width:
