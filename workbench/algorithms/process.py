@@ -184,8 +184,9 @@ def warn_of_non_finite(output: LearningProcessOutput, stacklevel: int = 3) -> bo
         named = ", ".join(map(repr, bad[:5])) + (f" and {len(bad) - 5} more" if bad[5:] else "")
         warnings.warn(
             f"In round {output.state.round} the update of client {named} was not finite, so it was "
-            "left out. Look for NaN in its data, or lower the learning rate. This is said once; "
-            "the clients' table has the status 'non-finite' for every case.",
+            "left out. Look for NaN in its data, or lower the learning rate (with scale_loss, "
+            "its initial_scale). This is said once; the clients' table has the status "
+            "'non-finite' for every case.",
             RuntimeWarning,
             stacklevel=stacklevel,
         )
