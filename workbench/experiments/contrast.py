@@ -1,15 +1,16 @@
 """The settings in which two runs differ, by where in a round they act."""
 
 import enum
-import functools
-import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.experiments.descriptions import describe
 from workbench.experiments.names import layer_names
 from workbench.experiments.rerun import Retake
+from workbench.experiments.settings import of_model
+from workbench.runtime import dropout
 from workbench.runtime.model import PureModel
 from workbench.runtime.weights import layers_of
 
@@ -19,11 +20,17 @@ class Difference(NamedTuple):
     detail: str
 
 
+def foremost(differences: list[Difference]) -> Difference:
+    """The cause of the first, with the words of the first few."""
+    ordered = sorted(differences, key=lambda d: d.cause == "random draw")
+    return Difference(ordered[0].cause, "; also, ".join(d.detail for d in ordered[:4]))
+
+
 def on_clients(a: Retake, b: Retake) -> list[Difference]:
     """What can change a client's work, apart from its batches and its key."""
     found = [*_models(a.setup.model, b.setup.model), *_algorithms(a, b)]
     found += _setting("aggregation", "model_distributor", a.setup.distributor, b.setup.distributor)
-    for name in a.setup.algorithm.optimizers.keys() & b.setup.algorithm.optimizers.keys():
+    for name in a.setup.algorithm.optimizers:
         found += _optimizers(name, a, b) if name != "server_optimizer" else ()
     return found
 
@@ -35,29 +42,22 @@ def on_server(a: Retake, b: Retake) -> list[Difference]:
     for slot, aggregator in a.setup.aggregators.items():
         other = b.setup.aggregators.get(slot, aggregator)
         found += _setting("aggregation", f"{slot}_aggregator", aggregator, other)
-    if all("server_optimizer" in side.setup.algorithm.optimizers for side in (a, b)):
-        found += _optimizers("server_optimizer", a, b)
-    return found
+    return [*found, *_optimizers("server_optimizer", a, b)]
 
 
-def in_arithmetic(a: Retake, b: Retake) -> list[str]:
+def in_arithmetic(a: Retake, b: Retake) -> str | None:
     """What changes the order of operations, and nothing else."""
-
-    def facts(side: Retake) -> dict[str, Any]:
-        loop = side.site.choice.name
-        return {
-            "the loop": loop,
-            "the kind of device": side.site.devices[0].partition(":")[0],
-            "block_width": side.site.block_width,
-        }
-
-    ours, theirs = facts(a), facts(b)
-    found = [
-        _against(name, ours[name], theirs[name]) for name in ours if ours[name] != theirs[name]
-    ]
-    if not found and ours["the loop"] == "xla" and a.site.feed.shapes != b.site.feed.shapes:
-        return ["XLA compiled for other batch sizes"]
-    return found
+    sites = a.site, b.site
+    for name, ours, theirs in (
+        ("the loop", *(site.choice.name for site in sites)),
+        ("the kind of device", *(site.devices[0].partition(":")[0] for site in sites)),
+        ("block_width", *(site.block_width for site in sites)),
+    ):
+        if ours != theirs:
+            return _against(name, ours, theirs)
+    if a.site.choice.name == "xla" and a.site.feed.shapes != b.site.feed.shapes:
+        return "XLA compiled for other batch sizes"
+    return None
 
 
 def _algorithms(a: Retake, b: Retake) -> Iterator[Difference]:
@@ -68,25 +68,26 @@ def _algorithms(a: Retake, b: Retake) -> Iterator[Difference]:
             "algorithm", "the algorithm is {} in one run and {} in the other".format(*kinds)
         )
         return
-    for name in vars(ours).keys() & vars(theirs).keys() - ours.optimizers.keys():
-        values = (
-            _number(side.round.server.state[name])
-            if name in ours.hparams
-            else getattr(side.setup.algorithm, name)
-            for side in (a, b)
-        )
+    for name in (n for n in vars(ours) if n in vars(theirs) and n not in ours.optimizers):
+        values = [getattr(ours, name), getattr(theirs, name)]
+        if name in ours.hparams:
+            values = [_number(side.round.server.state[name]) for side in (a, b)]
         yield from _setting("hyperparameter", name, *values)
+    if describe(type(ours)) != describe(type(theirs)):
+        yield Difference("algorithm", f"the code of {kinds[0]} differs")
 
 
 def _optimizers(name: str, a: Retake, b: Retake) -> Iterator[Difference]:
     """Hyperparameters are read from the round's state, where `hparams=` and schedules put them."""
+    if not all(name in side.setup.algorithm.optimizers for side in (a, b)):
+        return
     rules = [side.setup.algorithm.optimizers[name] for side in (a, b)]
     ours, theirs = (
         {k: _number(v) for k, v in rule.get_hparams(side.round.server.state[name]).items()}
         for rule, side in zip(rules, (a, b), strict=True)
     )
     shared = [key for key in ours if key in theirs]
-    if _essence(rules[0], shared) != _essence(rules[1], shared):
+    if _without(describe(rules[0]), shared) != _without(describe(rules[1]), shared):
         yield Difference("hyperparameter", _against(name, *rules))
     for key in shared:
         label = name.removesuffix("optimizer") + key
@@ -111,14 +112,18 @@ def _models(a: PureModel, b: PureModel) -> Iterator[Difference]:
             draws_alike = "rate" in ours and ours["rate"] == theirs.get("rate")
             yield Difference("random draw" if draws_alike else "model", _against(name, kind, other))
             continue
-        for key in (k for k in ours if not k.endswith("initializer")):
+        is_keyed = dropout.is_stock(layer) and not hasattr(layer, "seed_state")
+        unused = ("initializer", "seed") if is_keyed else ("initializer",)
+        for key in (k for k in ours if not k.endswith(unused)):
             cause = "hyperparameter" if isinstance(ours[key], float) else "model"
             cause = "random draw" if key == "seed" else cause
             yield from _setting(cause, f"the {key} of {name}", ours[key], theirs.get(key))
+    if of_model(a)["own_code"] != of_model(b)["own_code"]:
+        yield Difference("model", "the code of a custom layer, activation or loss differs")
 
 
 def _setting(cause: str, name: str, a: Any, b: Any) -> Iterator[Difference]:
-    if _essence(a) != _essence(b):
+    if describe(a) != describe(b):
         yield Difference(cause, _against(name, a, b))
 
 
@@ -133,24 +138,7 @@ def _number(value: Any) -> float:
     return float(str(np.asarray(value)[()]))  # 0.1, not 0.10000000149
 
 
-def _essence(value: Any, without: list[str] | None = None, depth: int = 12) -> Any:
-    """Plain data that is equal for two objects made alike, such as a lambda written twice."""
-    inner = functools.partial(_essence, without=without, depth=depth - 1)
-    if not depth:
-        return None
-    if isinstance(value, str | bytes | int | float | enum.Enum | type | types.ModuleType | None):
-        return value
-    if isinstance(value, Mapping):
-        return {k: inner(v) for k, v in value.items() if k not in (without or ())}
-    if isinstance(value, list | tuple):
-        return [inner(item) for item in value]
-    if isinstance(value, types.CodeType):
-        return inner([value.co_code, value.co_consts, value.co_names])
-    if isinstance(value, types.FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return inner([value.__code__, value.__defaults__, cells])
-    if isinstance(value, functools.partial):
-        return inner([value.func, value.args, value.keywords])
-    if hasattr(value, "__array__"):
-        return np.asarray(value).tolist()
-    return [type(value).__name__, inner(vars(value))] if hasattr(value, "__dict__") else repr(value)
+def _without(described: Any, names: list[str]) -> Any:
+    if not isinstance(described, dict):
+        return described
+    return {k: _without(v, names) for k, v in described.items() if k not in names}

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import html
+import itertools
 import math
 import numbers
 import warnings
@@ -15,13 +16,15 @@ import pandas as pd
 from workbench.algorithms.state import ServerState
 from workbench.data.federated import ClientId
 from workbench.experiments import causes, contrast
-from workbench.experiments.causes import Finding
 from workbench.experiments.gaps import Gap, gap, rounding
 from workbench.experiments.names import named_weights
+from workbench.experiments.pair import Finding
+from workbench.experiments.records import digest
 from workbench.experiments.rerun import ReplayError, Rerun, Retake
 from workbench.experiments.run import Run
 from workbench.runtime import trees
 
+States = tuple[ServerState, ServerState]
 _CAUSES = {
     "initial weights": "The cause is the initial weights",
     "random draw": "The cause is a random draw",
@@ -47,7 +50,8 @@ class Divergence:
             "aggregation", "rounding", "model", "algorithm", "attack", "length" or "unexplained";
             or, where no replay could tell, "not reproducible" or "not replayable".
         detail: The evidence for the cause.
-        origin: The round of `client` and `step`. With a tolerance it may come before `round`.
+        origin: The round of `client` and `step`. It is before `round` if the gap took time to pass
+            the tolerance, or lay hidden in a state such as the server's momentum.
     """
 
     round: int
@@ -116,7 +120,7 @@ class Divergence:
 
 
 def first_divergence(run_a: Run, run_b: Run, tolerance: float = 0.0) -> Divergence | None:
-    """Where the weights of two runs first differ by more than `tolerance`, or None if they never do.
+    """Where the weights of two runs first differ by more than `tolerance`, or else None.
 
     The round comes from the digests that runs keep. The client, the step and the cause come from
     replaying both runs up to there, which takes about as long as those rounds did.
@@ -153,53 +157,50 @@ class _Search:
         return found
 
     def _by_replay(self) -> Divergence | None:
-        reruns = _reruns(*self.runs)
-        for a, b in _in_step(*reruns):
-            found = gap(a.weights, b.weights, self.tolerance)
-            if found.size > self.tolerance or (not self.tolerance and a.round == self.apart[0]):
+        reruns, before, hidden = _reruns(*self.runs), None, None
+        for after in _in_step(*reruns):
+            number, found = after[0].round, gap(after[0].weights, after[1].weights, self.tolerance)
+            if found.size > self.tolerance or (not self.tolerance and number == self.apart[0]):
                 break
-            before = a, b
+            if before and not hidden and _differ_beside_weights(*after):
+                hidden = before
+            before = after
         else:
             return None
-        if not a.round:
+        if before is None:
             return self._at(0, self._at_start(), found)
-        if a.round == self.apart[0]:
-            is_small = _is_small(reruns[0], before[0], a, b)
-            retakes = map(Retake, reruns, before)
-            return self._at(a.round, causes.diagnose(*retakes, is_small), found)
-        origin, finding = self._origin(reruns, a.round)
-        return self._at(a.round, finding, found, origin)
+        if number > self.apart[0]:
+            origin, finding = self._origin(reruns, number)
+            return self._at(number, finding, found, origin)
+        small = _is_small(reruns[0], before[0], *after)
+        finding = causes.diagnose(*_retakes(reruns, before), small)
+        if finding.cause == "unexplained" and hidden:
+            earlier = causes.diagnose(*_retakes(reruns, hidden), is_small=False)
+            if earlier.cause != "unexplained":
+                return self._at(number, earlier, found, hidden[0].round + 1)
+        return self._at(number, finding, found)
 
     def _origin(self, reruns: tuple[Rerun, Rerun], last: int) -> tuple[int, Finding]:
         """Of the rounds up to `last`, the one that adds most to the gap for a reason of its own.
 
         Each is run for run_b from the state of run_a, so that what it inherited does not count.
+        Stateful ops rule that out, so with them it is the first round that differs at all.
         """
         best, most = None, 0.0
-        states = _in_step(*reruns)
         stateful = any(rerun.stateful_operations for rerun in reruns)
-        before = next(states)
-        if not self.apart[0]:
-            best, most = (0, self._at_start()), gap(before[0].weights, before[1].weights).size
-        for a, b in states:
-            if a.round >= self.apart[0] and not (stateful and best):
-                ours = Retake(reruns[0], before[0])
-                theirs = _aligned(ours, Retake(reruns[1], before[1]))
-                after = b if stateful else reruns[1].session.round(theirs.state).run().state
-                size, small = (
-                    gap(a.weights, after.weights).size,
-                    _is_small(reruns[0], before[0], a, after),
-                )
-                if best is None or (size > most and not small):
-                    finding = causes.diagnose(ours, theirs, small)
-                    if best is None or finding.cause != "rounding":
-                        best, most = (
-                            (a.round, finding),
-                            0.0 if finding.cause == "rounding" else size,
-                        )
-            if a.round == last:
-                break
-            before = a, b
+        for before, (a, b) in itertools.pairwise(itertools.islice(_in_step(*reruns), last + 1)):
+            if best is None and not self.apart[0]:
+                best, most = (0, self._at_start()), gap(before[0].weights, before[1].weights).size
+            if a.round < self.apart[0] or (best and stateful):
+                continue
+            ours, theirs = _aligned(*_retakes(reruns, before))
+            b = b if stateful else reruns[1].session.round(theirs.state).run().state
+            size, small = gap(a.weights, b.weights).size, _is_small(reruns[0], before[0], a, b)
+            if best is None or (size > most and not small):
+                finding = causes.diagnose(ours, theirs, small)
+                if finding.cause != "rounding":
+                    best, most = (a.round, finding), size
+                best = best or (a.round, finding)
         assert best
         return best
 
@@ -262,17 +263,26 @@ def _reruns(a: Run, b: Run) -> tuple[Rerun, Rerun]:
     return Rerun(a, "run_a"), Rerun(b, "run_b")
 
 
-def _in_step(a: Rerun, b: Rerun) -> Iterator[tuple[ServerState, ServerState]]:
+def _in_step(a: Rerun, b: Rerun) -> Iterator[States]:
     return zip(a.states(), b.states(), strict=False)
 
 
-def _aligned(a: Retake, b: Retake) -> Retake:
+def _retakes(reruns: tuple[Rerun, Rerun], states: States) -> tuple[Retake, Retake]:
+    return Retake(reruns[0], states[0]), Retake(reruns[1], states[1])
+
+
+def _differ_beside_weights(a: ServerState, b: ServerState) -> bool:
+    ours, theirs = ((s.algorithm, s.aggregators, s.distributor, s.clients) for s in (a, b))
+    return digest(ours) != digest(theirs)
+
+
+def _aligned(a: Retake, b: Retake) -> tuple[Retake, Retake]:
     """The round of `b` from the weights of `a`, and from all of its state if the settings agree."""
     state = b.state._replace(weights=a.state.weights)
     alike = optree.tree_structure(a.state) == optree.tree_structure(b.state)
     if alike and not contrast.on_clients(a, b) and not contrast.on_server(a, b):
         state = a.state._replace(seed=b.state.seed)
-    return Retake(b.rerun, state)
+    return a, Retake(b.rerun, state)
 
 
 def _is_small(rerun: Rerun, before: ServerState, a: ServerState, b: ServerState) -> bool:

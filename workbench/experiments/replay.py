@@ -1,99 +1,73 @@
 """`run.replay`: one client's work in one round, step by step."""
 
-import contextlib
 import functools
 import itertools
 import numbers
 from typing import Any
 
-import keras
 import numpy as np
 import pandas as pd
 
-from workbench.algorithms.client import FULL_GRADIENT, TRAINING
-from workbench.algorithms.process import ClientOutput
 from workbench.data.federated import ClientId
 from workbench.data.ids import as_id
-from workbench.experiments.names import layer_names, named_weights
-from workbench.experiments.rerun import ReplayError, Rerun, Retake
+from workbench.experiments.names import named_weights
+from workbench.experiments.rerun import Rerun, Retake
 from workbench.experiments.run import Run
-from workbench.loops.batches import Batches
-from workbench.runtime import dropout, keys, trees
-from workbench.runtime.model import Batch, calling
-from workbench.runtime.weights import ModelWeights, layers_of
+from workbench.experiments.turn import Turn
+from workbench.runtime import trees
+from workbench.runtime.weights import ModelWeights
 
 
 class Replay:
-    """What one client did in one round. Steps count from 1; each part is computed when asked for.
+    """What one client did in one round. Each part is computed when it is first asked for.
 
     Attributes:
         round: The round, from 1.
         client: The client's id.
         status: As in `run.clients`.
-        steps: How many batches it took.
+        steps: How many batches it took. Step 1 is that of `batches[0]` and `masks[0]`.
+        hidden_draws: The model's random ops other than those of Keras's dropout layers. Their
+            draws are in the losses and the update, but not among the `masks`.
     """
 
-    def __init__(self, retake: Retake, client: ClientId) -> None:
-        self.round, self.client, self.status = retake.round.number, client, retake.status[client]
-        self._retake, self._member = retake, retake.members[client]
-        self._model = retake.setup.model
-        self._trains = (
-            retake.setup.client_optimizer is not None
-        )  # FedSGD only passes over its data.
-        table, spans = retake.site.feed.load([self._member], retake.site.devices[0])
-        self.steps = int((spans.steps if self._trains else spans.pass_steps)[0])
-        self._batches = Batches(table, int(spans.first[0]), self.steps)
-        self._start = retake.round.server.parts._replace(
-            shared=retake.round.received, **self._member.state["weights"]
-        )
-        self._key = keys.fold(self._member.key, TRAINING if self._trains else FULL_GRADIENT)
+    def __init__(self, turn: Turn) -> None:
+        self._turn, retake = turn, turn.retake
+        self.round, self.client, self.steps = retake.round.number, turn.member.id, turn.steps
+        self.status = retake.status[self.client]
+        self.hidden_draws = retake.rerun.random_operations
 
     @functools.cached_property
     def batches(self) -> list[tuple[Any, ...]]:
         """For each step `(x, y)` or `(x, y, sample_weight)`, as the client trained on it."""
-        batches = (trees.to_numpy(self._batches.fetch(i)) for i in range(self.steps))
-        return [tuple(batch[: 2 if batch.sample_weight is None else 3]) for batch in batches]
+        return [self._turn.batch(i) for i in range(self.steps)]
 
     @functools.cached_property
     def masks(self) -> list[dict[str, np.ndarray]]:
-        """For each step and each dropout layer, which units were kept. See `hidden_draws`."""
-        return [self._masks_at(i) for i in range(self.steps)]
-
-    @property
-    def hidden_draws(self) -> list[str]:
-        """The model's other random ops, whose draws are in the losses but not among the `masks`."""
-        return self._retake.rerun.random_operations
+        """For each step, by the name of each dropout layer, which units were kept."""
+        return [self._turn.masks(i) for i in range(self.steps)]
 
     @functools.cached_property
     def losses(self) -> pd.Series:
         """Each step's loss on its batch, before the step."""
-        index = pd.RangeIndex(1, self.steps + 1, name="step")
-        if self._trains:
-            so_far = (self._after(step).metrics for step in index)
-            sums = [0.0, *(float(m["loss"]) * m["num_examples"] for m in so_far)]
-            losses = np.diff(sums) / [int(self._batches.count(i)) for i in range(self.steps)]
-        else:
-            passes = (
-                self._model.forward(self._start, self._batch(i), self._key, i)
-                for i in range(self.steps)
-            )
-            losses = np.array([float(loss) for loss, _, _ in passes])
-        return pd.Series(losses, index, name="loss")
+        steps = pd.RangeIndex(1, self.steps + 1, name="step")
+        return pd.Series(self._turn.losses(), steps, name="loss")
 
     @functools.cached_property
     def update(self) -> dict[str, np.ndarray]:
         """What it sent for each shared weight, before any aggregator: for FedAvg, x - y."""
-        names = self._model.layout.split(named_weights(self._model)).shared
-        sent = (d * d.dtype.type(self._member.scale) for d in self._output.uploads["model"])
+        turn = self._turn
+        names = turn.model.layout.split(named_weights(turn.model)).shared
+        sent = (d * d.dtype.type(turn.member.scale) for d in turn.output.uploads["model"])
         return dict(zip(names, sent, strict=True))
 
     def weights(self, step: int | None = None) -> ModelWeights:
-        """The client's weights after a step: 0 for those that it started from, None for its last."""
-        if step is not None and not (_is_whole(step) and 0 <= step <= self.steps):
+        """The client's weights after a step: at 0 those that it got, by default its last."""
+        turn, step = self._turn, self.steps if step is None else step
+        if not (_is_whole(step) and 0 <= step <= self.steps):
             raise ValueError(f"step must be a whole number from 0 to {self.steps}, not {step!r}.")
-        if step == 0 or (not self._trains and step not in (None, self.steps)):
-            return trees.to_numpy(self._model.layout.join(self._start))
-        return self._after(self.steps if step is None else step).weights
+        return trees.to_numpy(
+            turn.after(step).weights if step else turn.model.layout.join(turn.start)
+        )
 
     def plot(self) -> Any:
         """The losses, the masks and the size of the update."""
@@ -109,58 +83,6 @@ class Replay:
 
         return describe_replay(self)
 
-    @functools.cached_property
-    def _output(self) -> ClientOutput:
-        return self._retake.work(self._member)
-
-    def _after(self, step: int) -> ClientOutput:
-        if step >= self.steps or not self._trains:
-            return self._output
-        return self._retake.work(self._member._replace(work=step / self._planned_steps))
-
-    @functools.cached_property
-    def _planned_steps(self) -> int:
-        """Those of a client that does not straggle."""
-        site = self._retake.site
-        return int(site.feed.load([self._member._replace(work=1.0)], site.devices[0])[1].steps[0])
-
-    def _batch(self, i: int) -> Batch:
-        return trees.map(keras.ops.convert_to_tensor, self._batches.fetch(i))
-
-    def _masks_at(self, i: int) -> dict[str, np.ndarray]:
-        model, masks = self._model, {}
-        names = layer_names(model.keras)
-        layers = [x for x in layers_of(model.keras) if dropout.is_stock(x) and x.rate > 0]
-        if not layers:
-            return {}
-
-        def record(layer: keras.Layer, inputs: Any, training: bool = False) -> Any:
-            if training:
-                name = names[id(layer)]
-                calls = itertools.chain([name], (f"{name} #{n}" for n in itertools.count(2)))
-                kept = np.broadcast_to(dropout.mask(layer, inputs), inputs.shape)
-                masks[next(call for call in calls if call not in masks)] = kept.copy()
-            return inputs
-
-        with model.scope(self._start, self._key, i), contextlib.ExitStack() as stack:
-            for layer in layers:
-                stack.enter_context(calling(layer, functools.partial(record, layer)))
-            model.predict(self._batch(i).x, training=True)
-        return masks
-
-    def _check(self) -> None:
-        """Raises unless the client alone gives the loss that the run recorded for it."""
-        table = self._retake.table
-        recorded = table["loss"][list(table["client"]).index(self.client)]
-        loss = self._output.metrics["loss"]
-        if self.status != "non-finite" and not np.isclose(loss, recorded, rtol=1e-3):
-            raise ReplayError(
-                "not replayable",
-                f"{self._retake.rerun.name} cannot be replayed client by client: alone, client "
-                f"{self.client!r} has the loss {loss:.6g}, not {recorded:.6g}. Its draws depend "
-                "on what ran before it.",
-            )
-
 
 def replay(run: Run, round: int, client: ClientId) -> Replay:
     if not (_is_whole(round) and 1 <= round <= run.rounds):
@@ -169,15 +91,16 @@ def replay(run: Run, round: int, client: ClientId) -> Replay:
     own = table[table["client"] == client].set_index("round")["status"]
     worked = own.index[~own.isin(["dropped", "empty"])].tolist()
     if round not in worked:
-        raise ValueError(
-            f"Client {client!r} did no work in round {round} (it was {own.get(round, 'not chosen')}). "
-            + (f"It worked in the rounds {worked[:10]}." if worked else "See run.clients.")
+        status = own.get(round, "not chosen")
+        cure = (
+            f"It worked in the rounds {worked[:10]}." if worked else "See run.clients for others."
         )
+        raise ValueError(f"Client {client!r} did no work in round {round}: it was {status}. {cure}")
     rerun = Rerun(run)
     before, _ = itertools.islice(rerun.states(), round - 1, round + 1)
-    result = Replay(Retake(rerun, before), client)
-    result._check()
-    return result
+    turn = Turn(Retake(rerun, before), client)
+    turn.check()
+    return Replay(turn)
 
 
 def _is_whole(number: Any) -> bool:

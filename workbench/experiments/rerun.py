@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from workbench.algorithms import tasks
 from workbench.algorithms.process import ClientOutput, LearningProcess
 from workbench.algorithms.state import ServerState
-from workbench.data.federated import ClientId
 from workbench.experiments.experiment import Experiment, Session
 from workbench.experiments.records import digest, environment
 from workbench.experiments.run import Run
 from workbench.loops.feeds import Member
 from workbench.runtime import devices, trees
 
-# With another of these the bits are not worth trying for. The rest of an environment may not matter.
+# With another of these a replay is not worth trying. The rest of an environment may not matter.
 _DECISIVE = ("hardware", "backend", "keys")
 
 
@@ -43,18 +42,19 @@ class Rerun:
             raise self._not_replayable(f"it was made with {', '.join(decisive)}")
         if run.experiment is None:
             lack = "no model" if run.pure_model is None else "a model, but not its process and data"
-            raise self._not_replayable(
-                f"it was loaded with {lack}. Pass model_fn and data to wb.load_run, or train it again"
-            )
+            cure = "Pass model_fn and data to wb.load_run, or train it again"
+            raise self._not_replayable(f"it was loaded with {lack}. {cure}")
         self.experiment: Experiment = dataclasses.replace(run.experiment, test_data=None)
         self.session = Session(self.experiment, self._devices, run.block_width)
         fit = self.session.site.fit
         self.random_operations = fit.random_operations if fit else []
         self.stateful_operations = fit.stateful_operations if fit else []
+        # Such ops count on from client to client, except in the kernels that reduce builds anew.
+        self.counts_draws = bool(self.stateful_operations) and run.loop != "reduce"
 
     def new_session(self) -> Session:
         """A session in which stateful ops count from 0, as they live in compiled code."""
-        if not self.stateful_operations:
+        if not self.counts_draws:
             return self.session
         process = LearningProcess(self.experiment.process.setup)
         experiment = dataclasses.replace(self.experiment, process=process)
@@ -85,8 +85,8 @@ class Rerun:
             )
         else:
             why = (
-                "Look for a draw that the seed does not reach (in model_fn, a sampler or a loader), "
-                "or for data or globals that have changed since"
+                "Look for a draw that the seed does not reach (in model_fn, a sampler or a "
+                "loader), or for data or globals that have changed since"
             )
         raise ReplayError("not reproducible", f"{self.name} is not reproducible: {found}. {why}.")
 
@@ -101,8 +101,9 @@ class Retake:
         self.rerun, self.state = rerun, state
         self.round = rerun.session.round(state)
         self.setup, self.site = self.round.setup, self.round.site
-        self.table = rerun.run.records[state.round].clients
-        self.status = dict(zip(self.table["client"], self.table["status"], strict=True))
+        self.record = rerun.run.records[state.round]
+        table = self.record.clients
+        self.status = dict(zip(table["client"], table["status"], strict=True))
         self.members = {m.id: m for m in self.round.members() if self.status.get(m.id) != "empty"}
 
     @functools.cached_property
@@ -119,17 +120,16 @@ class Retake:
 
     def work(self, member: Member) -> ClientOutput:
         """A member's work, in the run's own loop."""
-        site = self.site
-        if self.rerun.stateful_operations:
+        site, members = self.site, [member]
+        if self.rerun.counts_draws:  # All who came before it must move the counters on.
             site = self.rerun.new_session().site
-            for earlier in self._before(member.id):  # They move the ops' counters on.
-                site.run(tasks.inspect, self.broadcast, [earlier])
-        done = site.run(tasks.inspect, self.broadcast, [member])
-        (work, uploads, state), model = trees.to_numpy(done.kept[0]), self.setup.model
+            for count in range(self.state.round):
+                earlier = self.rerun.session.round(self.state._replace(round=count)).members()
+                if earlier:
+                    site.run(tasks.inspect, self.broadcast, earlier)
+            members = list((self.members | {member.id: member}).values())
+        done = site.run(tasks.inspect, self.broadcast, members)
+        row, model = done.ids.index(member.id), self.setup.model
+        work, uploads, state = trees.to_numpy(done.kept[row])
         weights, metrics = model.layout.join(work.parts), model.metrics.finalize(work.tally)
-        return ClientOutput(uploads, done.report["weight"].item(), weights, metrics, state)
-
-    def _before(self, client: ClientId) -> Iterator[Member]:
-        for done in range(self.state.round):
-            yield from self.rerun.session.round(self.state._replace(round=done)).members()
-        yield from list(self.members.values())[: list(self.members).index(client)]
+        return ClientOutput(uploads, done.report["weight"][row].item(), weights, metrics, state)

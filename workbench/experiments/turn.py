@@ -1,0 +1,116 @@
+"""One client's turn in a replayed round, which can be stopped after any step."""
+
+import contextlib
+import functools
+import itertools
+from typing import Any
+
+import keras
+import numpy as np
+
+from workbench.algorithms.client import FULL_GRADIENT, TRAINING
+from workbench.algorithms.process import ClientOutput
+from workbench.data.federated import ClientId
+from workbench.experiments.gaps import gap
+from workbench.experiments.names import layer_names
+from workbench.experiments.rerun import ReplayError, Retake
+from workbench.loops.batches import Batches
+from workbench.runtime import dropout, keys, trees
+from workbench.runtime.model import Batch, calling
+from workbench.runtime.weights import layers_of
+
+
+class Turn:
+    """Batches are numbered by `i`, from 0, and `step` counts those that are done."""
+
+    def __init__(self, retake: Retake, client: ClientId) -> None:
+        self.retake, self.member, self.model = retake, retake.members[client], retake.setup.model
+        self._load = functools.partial(retake.site.feed.load, device=retake.site.devices[0])
+        table, spans = self._load([self.member])
+        self._batches = Batches(table, int(spans.first[0]), int(spans.steps[0]))
+        self.pass_steps = int(spans.pass_steps[0])
+        self.start = retake.round.server.parts._replace(
+            shared=retake.round.received, **self.member.state["weights"]
+        )
+        self._after_steps = functools.lru_cache(4)(self._work)
+
+    @functools.cached_property
+    def output(self) -> ClientOutput:
+        return self.retake.work(self.member)
+
+    @functools.cached_property
+    def trains(self) -> bool:
+        """Whether it takes steps, where FedSGD only passes over its data."""
+        if self.retake.setup.client_optimizer is not None:
+            return True
+        return bool(
+            gap(self.start.shared, self.model.layout.split(self.output.weights).shared).size
+        )
+
+    @property
+    def steps(self) -> int:
+        return self._batches.steps if self.trains else self.pass_steps
+
+    @property
+    def key(self) -> np.ndarray:
+        return keys.fold(self.member.key, TRAINING if self.trains else FULL_GRADIENT)
+
+    def after(self, step: int) -> ClientOutput:
+        """Its work so far, by the run's own loop. A pass that takes no steps cannot be stopped."""
+        return self._after_steps(step) if self.trains and step < self.steps else self.output
+
+    def _work(self, step: int) -> ClientOutput:
+        planned = self._load([self.member._replace(work=1.0)])[1].steps[0]
+        return self.retake.work(self.member._replace(work=step / planned))
+
+    def batch(self, i: int) -> tuple[Any, ...]:
+        """`(x, y)` or `(x, y, sample_weight)`, as arrays."""
+        batch = trees.to_numpy(self._batches.fetch(i))
+        return tuple(batch[: 2 if batch.sample_weight is None else 3])
+
+    def losses(self) -> np.ndarray:
+        steps = range(self.steps)
+        if not self.trains:
+            passes = (self.model.forward(self.start, self._tensors(i), self.key, i) for i in steps)
+            return np.array([float(loss) for loss, _, _ in passes])
+        so_far = (self.after(i + 1).metrics for i in steps)
+        sums = [0.0, *(float(m["loss"]) * m["num_examples"] for m in so_far)]
+        return np.diff(sums) / [int(self._batches.count(i)) for i in steps]
+
+    def masks(self, i: int) -> dict[str, np.ndarray]:
+        """What each of Keras's own dropout layers keeps, drawn again from the step's key."""
+        model, masks = self.model, {}
+        names = layer_names(model.keras)
+        layers = [x for x in layers_of(model.keras) if dropout.is_stock(x) and x.rate > 0]
+        if not layers:
+            return {}
+
+        def record(layer: keras.Layer, inputs: Any, training: bool = False) -> Any:
+            if training:
+                name = names[id(layer)]
+                calls = itertools.chain([name], (f"{name} #{n}" for n in itertools.count(2)))
+                kept = np.broadcast_to(dropout.mask(layer, inputs), inputs.shape)
+                masks[next(call for call in calls if call not in masks)] = kept.copy()
+            return inputs
+
+        with model.scope(self.start, self.key, i), contextlib.ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(calling(layer, functools.partial(record, layer)))
+            model.predict(self._tensors(i).x, training=True)
+        return masks
+
+    def _tensors(self, i: int) -> Batch:
+        return trees.map(keras.ops.convert_to_tensor, self._batches.fetch(i))
+
+    def check(self) -> None:
+        """Raises unless the turn has the loss that the run recorded for it."""
+        table, client = self.retake.record.clients, self.member.id
+        recorded = table["loss"][list(table["client"]).index(client)]
+        loss = self.output.metrics["loss"]
+        if self.retake.status[client] != "non-finite" and not np.isclose(loss, recorded, 1e-2):
+            raise ReplayError(
+                "not replayable",
+                f"{self.retake.rerun.name} cannot be replayed client by client: alone, client "
+                f"{client!r} has the loss {loss:.6g}, not {recorded:.6g}. Its work depends on what "
+                "ran before it.",
+            )
