@@ -41,7 +41,7 @@ def record(folder, loop, **placing):
     last = run.history.iloc[-1]
     print(
         f"{path.name}: fingerprint {run.fingerprint}, test accuracy {last['test_accuracy']:.3f}, "
-        f"median round {1000 * run.history['seconds'].median():.1f} ms on {', '.join(run.placement)}"
+        f"median round {1000 * run.history['seconds'].median():.1f} ms"
     )
 
 

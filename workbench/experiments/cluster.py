@@ -39,7 +39,7 @@ def sharding(client: Any, site: Site, named: bool) -> Iterator[None]:
     if site.fit and site.fit.stateful_operations:
         warnings.warn(
             f"The model draws with {site.fit.stateful_operations[0]}, which no seed reaches, so "
-            "the result depends on which worker takes which client. Draw with keras.random instead.",
+            "the result depends on which worker takes which client. Draw with keras.random.",
             stacklevel=4,
         )
     traits, names = _traits(site.programs.setup.model), site.devices if named else None
