@@ -4,6 +4,9 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+# Where oneDNN is on by default, TensorFlow says so on stderr, which tests of silence would see.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+
 import workbench  # noqa: F401  (quietens TensorFlow before any test imports it)
 
 os.environ["WORKBENCH_OFFLINE"] = "1"

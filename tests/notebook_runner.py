@@ -14,6 +14,7 @@ import nbformat
 from nbclient import NotebookClient
 
 os.environ["WORKBENCH_OFFLINE"] = "1"
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Its banner would be a log line in the output.
 
 ROOT = Path(__file__).resolve().parents[1]
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"

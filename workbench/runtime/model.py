@@ -2,26 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
-from keras.src.backend.common import global_state
 
-from workbench.runtime import building, dropout, keys, trees
+from workbench.runtime import building, copying, dropout, keys, pooling, losses, trees
 from workbench.runtime.building import KERAS_LOCK, ModelFn
+from workbench.runtime.layers import ModelError, calling, layers_of
 from workbench.runtime.metrics import Metrics, Tally
 from workbench.runtime.trees import Tensor, Tree
-from workbench.runtime.weights import (
-    BATCH_NORM,
-    LayerChoice,
-    Layout,
-    ModelWeights,
-    Parts,
-    layers_of,
-)
+from workbench.runtime.weights import BATCH_NORM, LayerChoice, Layout, ModelWeights, Parts, refresh
+
+NO_KEY = np.zeros(2, "uint32")
+"""For calls whose draws do not matter."""
 
 
 class Batch(NamedTuple):
@@ -32,7 +28,7 @@ class Batch(NamedTuple):
 
 
 class PureModel:
-    """One model from `model_fn`, used only for its arithmetic: its variables are never assigned."""
+    """One model from `model_fn`, used for its arithmetic alone: nothing is assigned to it."""
 
     def __init__(
         self,
@@ -43,9 +39,9 @@ class PureModel:
     ) -> None:
         if batch_norm not in BATCH_NORM:
             raise ValueError(f"batch_norm must be one of {BATCH_NORM}, not {batch_norm!r}.")
-        single = isinstance(local_layers, str | int | type)
+        several = isinstance(local_layers, Iterable) and not isinstance(local_layers, str)
         self.model_fn, self.batch_norm = model_fn, batch_norm
-        self.local_layers: tuple[Any, ...] = (local_layers,) if single else tuple(local_layers)
+        self.local_layers: tuple[Any, ...] = tuple(local_layers) if several else (local_layers,)
         self._example = None if input_spec is None else building.example_of(input_spec)
         self._layout: Layout | None = None
         self._adopt(building.build(model_fn, example=self._example))
@@ -54,12 +50,14 @@ class PureModel:
         self.keras, self.metrics = model, Metrics(model)
         if model.built and self._layout is None:
             self._layout = Layout.of(model, self.batch_norm, self.local_layers)
+        # Listed once, since the caller may freeze or unfreeze a layer that it holds.
+        self._variables = ModelWeights(model.trainable_weights, model.non_trainable_weights)
         self.architecture = building.architecture(model)
         # For layers that call keras.random without a seed, in place of Keras's global generator.
-        self._ambient = keras.random.SeedGenerator(0)
+        self._ambient = keras.random.SeedGenerator(0, name="ambient")
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("keras", "metrics", "architecture", "_ambient")
+        rebuilt = ("keras", "metrics", "architecture", "_variables", "_ambient")
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -76,7 +74,7 @@ class PureModel:
     @property
     def layout(self) -> Layout:
         if self._layout is None:
-            raise ValueError(
+            raise ModelError(
                 "The model has no weights until it sees data. Start it with keras.Input, pass "
                 "input_spec= (a batch or a dataset's element_spec) to the builder, or use wb.train."
             )
@@ -85,18 +83,13 @@ class PureModel:
     @property
     def floats(self) -> str:
         """The type that float64 data is brought to."""
-        return (
-            "float64"
-            if self.keras.dtype == "float64"
-            or any(w.dtype == "float64" for w in self.keras.weights)
-            else "float32"
-        )
+        dtypes = (self.keras.dtype, *(w.dtype for w in trees.leaves(self._variables)))
+        return "float64" if "float64" in dtypes else "float32"
 
     @property
     def variables(self) -> Parts:
         """The Keras variables behind each part, for their shapes, paths and constraints."""
-        model = self.keras
-        return self.layout.split(ModelWeights(model.trainable_weights, model.non_trainable_weights))
+        return self.layout.split(self._variables)
 
     def initial_weights(self, seed: int) -> ModelWeights:
         self.layout  # noqa: B018  (raises for a model without weights)
@@ -109,13 +102,30 @@ class PureModel:
         return ModelWeights.from_model(model)
 
     def to_keras(self, weights: ModelWeights) -> keras.Model:
-        """A compiled model with these weights, which shares nothing with any other."""
+        """A new, compiled model with these weights. No layer that the caller holds is changed."""
         model = building.build(self.model_fn, example=self._example)
+        if building.architecture(model) == self.architecture:
+            copy = functools.partial(copying.detached, model, self.keras)
+        else:  # A global that model_fn reads has changed since.
+            copy = functools.partial(copying.copy_of, self.keras)
+        model = building.build(copy, example=self._example)
         held = {id(w) for w in self.keras.weights}
-        changed = building.architecture(model) != self.architecture
-        if changed or any(id(w) in held for w in model.weights):
-            model = building.build(lambda: building.copy_of(self.keras), example=self._example)
-        weights.assign_weights_to(model)
+        places = map(id, trees.leaves(self._variables))
+        values = dict(zip(places, trees.leaves(weights), strict=True))
+        for old, new in zip(self.keras.weights, model.weights, strict=True):
+            if id(new) not in held:
+                new.assign(ops.copy(values[id(old)]))
+                new.trainable = old.trainable
+            elif not np.array_equal(new.numpy(), values[id(old)], equal_nan=True):
+                raise ModelError(
+                    f"{new.path} belongs to a layer that you hold, and {type(model).__name__} "
+                    "keeps it where a trained copy cannot take its place. "
+                    "Create or load that layer inside model_fn, or overwrite it on purpose with "
+                    "run.weights.assign_weights_to(model_fn())."
+                )
+        refresh(model)
+        if (optimizer := model.optimizer) is not self.keras.optimizer and not optimizer.built:
+            optimizer.build(model.trainable_variables)  # Or Keras would warn on loading the file.
         return model
 
     def constrain(self, role: str, weights: list[Tensor]) -> list[Tensor]:
@@ -125,21 +135,18 @@ class PureModel:
 
     @contextlib.contextmanager
     def scope(self, weights: Parts, key: Tensor, step: Tensor) -> Iterator[keras.StatelessScope]:
-        """Inside, the Keras model has these weights, and its draws are those of the key and step."""
+        """Inside, the Keras model has these weights, and draws from the key and the step."""
         values = [*zip(trees.leaves(self.variables), trees.leaves(weights), strict=True)]
+        frozen = keras.layers.BatchNormalization if self.batch_norm == "frozen" else ()
         with KERAS_LOCK, contextlib.ExitStack() as stack:
             for layer in layers_of(self.keras):
                 if dropout.is_stock(layer):
                     stack.enter_context(calling(layer, functools.partial(dropout.call, layer)))
-                elif self.batch_norm == "frozen" and isinstance(
-                    layer, keras.layers.BatchNormalization
-                ):
+                elif pooling.is_tiled(layer):
+                    stack.enter_context(calling(layer, functools.partial(pooling.call, layer)))
+                elif isinstance(layer, frozen):
                     stack.enter_context(calling(layer, functools.partial(_infer, layer.call)))
-            name = "global_seed_generator"
-            stack.callback(
-                global_state.set_global_attribute, name, global_state.get_global_attribute(name)
-            )
-            global_state.set_global_attribute(name, self._ambient)
+            stack.enter_context(building.keras_global("global_seed_generator", self._ambient))
             stack.callback(self.keras._clear_losses)
             yield stack.enter_context(
                 keras.StatelessScope([*values, *self._seeds(key, step)], collect_losses=True)
@@ -160,67 +167,54 @@ class PureModel:
 
     def predict(self, x: Tree, training: bool) -> Tree:
         """The model's outputs. Call it inside `scope`."""
-        model = self.keras
-        return model(x, training=training) if model._call_has_training_arg else model(x)
+        return building.predict(self.keras, x, training)
 
     def forward(
         self, weights: Parts, batch: Batch, key: Tensor, step: Tensor, training: bool = True
     ) -> tuple[Tensor, Parts, Tally]:
         """The batch's loss, the weights with their new statistics, and the batch's metrics."""
         x, y, sample_weight, count = batch
-        with self.scope(weights, key, step) as scope:
+        with self.scope(weights, key, step) as scope, losses.recording(self.keras) as terms:
             self.metrics.reset(scope)
-            given = dict(scope.state_mapping)
+            before = trees.map(scope.get_current_value, self.variables)
             outputs = self.predict(x, training)
             rows = ops.shape(trees.leaves(x)[0])[0]
             real, loss_weight = None, sample_weight
             if count is not None:
-                real = ops.cast(ops.arange(rows, dtype="int32") < count, "float32")
-                sample_weight = _masked(sample_weight, real)
+                real, sample_weight = _without_padding(count, rows, sample_weight)
                 loss_weight = sample_weight * (rows / ops.cast(count, sample_weight.dtype))
             loss = self.keras._compute_loss(x, y, outputs, loss_weight, training)
             if loss.shape != ():
-                raise ValueError("The loss is not one number. Compile it with a reduction.")
+                raise ModelError("The loss is not one number. Compile it with a reduction.")
             self.metrics.update(x, y, outputs, sample_weight, real)
-            tally = self.metrics.read(scope, loss, rows if count is None else count)
-            for variable in self.variables.frozen:
-                if scope.get_current_value(variable) is not given[id(variable)]:
-                    raise ValueError(
-                        f"{variable.path} changes in the forward pass, though its layer is frozen. "
-                        "Make the layer trainable, or have it update only while it is."
-                    )
+            examples = rows if count is None else count
+            tally = self.metrics.read(scope, loss, examples, None if training else terms)
             now = trees.map(scope.get_current_value, self.variables)
-        return (
-            loss,
-            weights._replace(statistics=now.statistics, local_statistics=now.local_statistics),
-            tally,
-        )
+        self._refuse_changes(before, now)
+        moved = weights._replace(statistics=now.statistics, local_statistics=now.local_statistics)
+        return loss, moved, tally
 
-
-NO_KEY = np.zeros(2, "uint32")
-"""For calls whose draws do not matter."""
-
-
-@contextlib.contextmanager
-def calling(layer: keras.Layer, call: Callable[..., Any]) -> Iterator[None]:
-    """Inside, `call` stands in for the layer's own. The user may hold the layer, so it is undone."""
-    before = vars(layer).get("call")
-    vars(layer)["call"] = call
-    try:
-        yield
-    finally:
-        del vars(layer)["call"]
-        if before is not None:
-            vars(layer)["call"] = before
+    def _refuse_changes(self, before: Parts, now: Parts) -> None:
+        """Only statistics come out of a forward pass, so any other update would be lost."""
+        for role in ("shared", "local", "frozen"):
+            each = zip(*(getattr(p, role) for p in (self.variables, before, now)), strict=True)
+            if changed := [variable.path for variable, old, new in each if new is not old]:
+                raise ModelError(
+                    f"The forward pass assigns to {changed[0]}, but only the non-trainable weights "
+                    "of a trainable layer may change there. For a trainable weight use a "
+                    "constraint; in a frozen layer, update only `if self.trainable`."
+                )
 
 
 def _infer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return call(*args, **{**kwargs, "training": False})
 
 
-def _masked(sample_weight: Tensor, real: Tensor) -> Tensor:
+def _without_padding(count: Tensor, rows: int, sample_weight: Tensor) -> tuple[Tensor, Tensor]:
+    """1 for each real row and 0 for the padding, and the sample weights times that."""
+    # A column, since Keras would lay a vector along the classes or the time steps.
+    real = ops.cast(ops.arange(rows, dtype="int32") < count, keras.config.floatx())[:, None]
     if sample_weight is None:
-        return real
-    return ops.cast(sample_weight, "float32") * ops.reshape(
-        real, (-1, *[1] * (len(sample_weight.shape) - 1))
-    )
+        return real, real
+    along = ops.reshape(real, (-1, *[1] * (len(sample_weight.shape) - 1)))
+    return real, ops.cast(sample_weight, real.dtype) * along

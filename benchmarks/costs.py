@@ -1,0 +1,187 @@
+"""What loops, algorithms and scale cost, against this package's own FedAvg.
+
+python benchmarks/costs.py [MEASUREMENT ...]
+
+Each measurement runs in a process of its own, so that its memory is its own.
+"""
+
+import argparse
+import gc
+import subprocess
+import sys
+import time
+
+import workbench as wb
+
+# isort: split
+import numpy as np
+import ours
+import psutil
+import workloads
+
+SGD = wb.optimizers.build_sgdm(workloads.CLIENT_LR)
+MLP = workloads.WORKLOADS["mlp"]
+
+
+def round_ms(process, data, rounds=8, **options):
+    run, meter = ours.timed(process, data, rounds, **options)
+    return run, round(1000 * float(np.median(meter.seconds[1:])), 1)
+
+
+def resident_mb():
+    gc.collect()
+    return psutil.Process().memory_info().rss >> 20
+
+
+def loops():
+    """`auto` beside the two loops that can win; the other three are slower everywhere."""
+    cases = {
+        name: (
+            lambda loop, w=w: ours.fed_avg(w.model, loop=loop),
+            ours.data_of(w),
+            ours.options_of(w),
+        )
+        for name, w in workloads.WORKLOADS.items()
+    }
+    for name in ("mlp", "ragged"):
+        cases[f"batch norm, {name}"] = (
+            lambda loop: ours.fed_avg("batch_norm", loop=loop),
+            *cases[name][1:],
+        )
+    cases["lstm"] = (
+        lambda loop: wb.algorithms.build_weighted_fed_avg(
+            wb.models.shakespeare_lstm, SGD, loop=loop
+        ),
+        wb.datasets.shakespeare()[0],
+        {"clients_per_round": 4, "batch_size": 8, "local_steps": 4},
+    )
+    for name, (build, data, options) in cases.items():
+        chosen = wb.train(build("auto"), data, rounds=0, progress=False, **options).loop
+        if name == "cnn":  # A whole round under XLA is too slow to repeat.
+            options = {"batch_size": 20, "clients_per_round": 2, "local_steps": 2, "rounds": 3}
+        times = {loop: round_ms(build(loop), data, **options)[1] for loop in ("xla", "while")}
+        print(
+            f"{name}: {times}; auto is {chosen}, {times[chosen] / min(times.values()):.2f} times the best"
+        )
+
+
+def writers():
+    """The default loop beside `iterator`, on real clients of unequal size."""
+    train, test = wb.datasets.mnist_writers()
+    for loop in ("auto", "iterator"):
+        process = wb.algorithms.build_weighted_fed_avg(
+            wb.models.mnist_mlp, wb.optimizers.build_sgdm(0.1), loop=loop
+        )
+        run, ms = round_ms(
+            process, train, 100, clients_per_round=10, test_data=test, eval_every=100
+        )
+        accuracy = run.history.test_accuracy.iloc[-1]
+        print(
+            f"{run.loop}: {1000 / ms:.1f} rounds a second, accuracy {accuracy:.4f}, {process.traces} traces"
+        )
+
+
+def algorithms():
+    data, options = ours.data_of(MLP), ours.options_of(MLP)
+    build, model_fn = wb.algorithms, lambda: ours.model_fn("mlp")
+    processes = {
+        "FedAvg": ours.fed_avg("mlp"),
+        "Mime Lite": build.build_weighted_mime_lite(model_fn, wb.optimizers.build_sgdm(0.01, 0.9)),
+        "SCAFFOLD": build.build_scaffold(model_fn, SGD, len(data)),
+        "robust": ours.fed_avg("mlp", model_aggregator=wb.aggregators.robust_aggregator()),
+        "median": build.build_unweighted_fed_avg(
+            model_fn, SGD, model_aggregator=wb.aggregators.median()
+        ),
+        "private": build.build_unweighted_fed_avg(
+            model_fn, SGD, model_aggregator=wb.aggregators.dp_aggregator(0.5, 10)
+        ),
+    }
+    options = {"batch_size": options["batch_size"], "clients_per_round": MLP.cohort_size}
+    passes = [[round_ms(p, data, 5, **options)[1] for p in processes.values()] for _ in range(3)]
+    times = np.median(passes, axis=0)
+    for name, ms in zip(processes, times, strict=True):
+        print(f"{name}: {ms} ms, {ms / times[0]:.2f} times FedAvg")
+
+
+def start():
+    process, data, options = ours.fed_avg("mlp"), ours.data_of(MLP), ours.options_of(MLP)
+    for name, extra in (
+        ("first", {}),
+        ("seed", {"seed": 1}),
+        ("rate", {"hparams": {"client_learning_rate": 0.1}}),
+    ):
+        print(
+            f"{name}: {ours.timed(process, data, 1, **options, **extra)[1].seconds[0]:.2f} s to the end of round 1"
+        )
+
+
+def long_run():
+    """2,000 rounds of the mlp workload."""
+    seen = {}
+
+    def note(run):
+        if run.rounds in (100, 1000, 2000):
+            seen[run.rounds] = resident_mb()
+
+    wb.train(
+        ours.fed_avg("mlp"),
+        ours.data_of(MLP),
+        rounds=2000,
+        callbacks=[note],
+        progress=False,
+        **ours.options_of(MLP),
+    )
+    print(f"resident MiB by round: {seen}")
+
+
+def experiments():
+    """30 new processes in one interpreter."""
+    data, seen = ours.data_of(MLP), []
+    for _ in range(30):
+        ours.timed(ours.fed_avg("mlp"), data, 1, **ours.options_of(MLP))
+        seen.append(resident_mb())
+    print(f"resident MiB after 1, 10, 20 and 30: {[seen[i - 1] for i in (1, 10, 20, 30)]}")
+
+
+def on_demand(population):
+    clients = MLP.clients()
+    return wb.data.from_fn(population, lambda i: clients[i % len(clients)])
+
+
+def cohort():
+    """The peak only rises, so the small cohort comes first."""
+    process, data = ours.fed_avg("mlp"), on_demand(1000)
+    for size, rounds in (100, 5), (1000, 2):
+        ms = round_ms(process, data, rounds, clients_per_round=size, batch_size=10)[1]
+        print(f"{size} clients: {ms} ms, peak {workloads.peak_rss_mb()} MiB")
+
+
+def population():
+    for size in (1000, 1_000_000):
+        began = time.perf_counter()
+        _, meter = ours.timed(
+            ours.fed_avg("mlp"), on_demand(size), 20, clients_per_round=10, batch_size=10
+        )
+        started = time.perf_counter() - began - sum(meter.seconds[1:])
+        print(
+            f"{size} clients: round 1 ends after {started:.1f} s, then {1000 * np.median(meter.seconds[1:]):.1f} ms"
+        )
+
+
+MEASUREMENTS = {
+    f.__name__: f
+    for f in (loops, writers, algorithms, start, long_run, experiments, cohort, population)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, epilog=", ".join(MEASUREMENTS))
+    parser.add_argument("measurements", nargs="*", default=list(MEASUREMENTS))
+    names = parser.parse_args().measurements
+    if unknown := [name for name in names if name not in MEASUREMENTS]:
+        parser.error(f"{unknown} are not among {list(MEASUREMENTS)}")
+    if len(names) == 1:
+        print(f"# {names[0]}", flush=True)
+        MEASUREMENTS[names[0]]()
+    else:
+        for name in names:
+            subprocess.run([sys.executable, __file__, name], check=True)

@@ -1,0 +1,106 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from problems import (
+    LOOPS,
+    classifier,
+    clients,
+    dropout_model,
+    examples,
+    flat,
+    needs_tensorflow,
+    scalar_model,
+    sgd,
+)
+
+import workbench as wb
+from workbench.runtime import devices
+
+pytestmark = needs_tensorflow
+
+
+def train(model_fn=dropout_model, loop="auto", data=None, **options):
+    process = wb.algorithms.build_weighted_fed_avg(model_fn, sgd(0.1), loop=loop)
+    options = {"rounds": 2, "batch_size": 4, "epochs": 2, **options}
+    return wb.train(process, data or clients(), progress=False, **options)
+
+
+@pytest.mark.parametrize("loop", LOOPS[1:])
+def test_only_reduce_lowers_to_reduce_dataset(loop):
+    data = wb.data.from_clients({0: (np.ones((3, 1)), np.ones((3, 1)))})
+    operations = train(scalar_model, loop, data, test_data=data).experiment.process.operations()
+    # Once for training and once for evaluation.
+    assert operations["ReduceDataset"] == 2 * (loop == "reduce")
+    assert operations["IteratorGetNext"] == 2 * (loop == "iterator")
+    assert (operations["While"] + operations["StatelessWhile"] == 0) == (loop == "reduce")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", LOOPS)
+def test_every_loop_evaluates_as_keras_does(loop):
+    x, y = examples(700, seed=9)  # More than one batch, and a short last one.
+    run = train(loop=loop, rounds=1, epochs=1, test_data=(x, y))
+    expected = run.model().evaluate(x, y, batch_size=700, verbose=0)
+    assert list(run.history.iloc[-1][["test_loss", "test_accuracy"]]) == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+@pytest.mark.slow
+def test_a_fresh_process_gives_the_same_bits():
+    script = "from test_loops import train; print(*(train(loop=n).fingerprint for n in ('xla', 'while')))"
+    here = Path(__file__).parent
+    script = f"import sys; sys.path[:0] = {[str(here), str(here.parent)]}; {script}"
+    printed = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert printed.stdout.split() == [train(loop=loop).fingerprint for loop in ("xla", "while")]
+
+
+@pytest.mark.parametrize("loop", ["xla", "while"])
+def test_the_number_of_lanes_does_not_change_a_bit(loop, monkeypatch):
+    process = wb.algorithms.build_weighted_fed_avg(dropout_model, sgd(0.1), loop=loop)
+    data, fingerprints = clients(range(1, 24)), set()
+    for lanes in (1, 2, 5):
+        monkeypatch.setattr(devices, "cores", lambda lanes=lanes: lanes)
+        fingerprints.add(
+            wb.train(process, data, rounds=2, batch_size=4, progress=False).fingerprint
+        )
+    assert len(fingerprints) == 1
+
+
+def test_data_loaded_on_demand_trains_alike():
+    data = clients((3, 8, 0, 13, 6, 9))
+    lazy, resident = train(data=wb.data.from_fn(6, data.__getitem__)), train(data=data)
+    np.testing.assert_allclose(flat(lazy.weights), flat(resident.weights), atol=1e-6)
+    assert list(lazy.clients.status) == list(resident.clients.status)
+    assert list(lazy.clients.num_examples) == [6, 16, 0, 26, 12, 18] * 2
+
+
+layers = keras.layers
+
+
+@pytest.mark.parametrize(
+    ("hidden", "sizes", "batch_size", "loop", "reason"),
+    [
+        (lambda: [layers.Dropout(0.5)], (1, 2, 3, 4), 4, "xla", "padded"),
+        (lambda: [layers.BatchNormalization()], (4, 8, 6), 4, "xla", "few batch sizes"),
+        (lambda: [layers.BatchNormalization()], (1, 2, 3, 4), 4, "while", "padding might"),
+        (lambda: [layers.GaussianNoise(0.1)], (4,), 4, "while", "other numbers"),
+        (
+            lambda: [layers.Reshape((4, 1)), layers.Conv1D(2, 2), layers.Flatten()],
+            (4,),
+            4,
+            "while",
+            "convolutions",
+        ),
+        (list, (1, 2, 3, 4, 5, 500), None, "while", "waste"),
+    ],
+)
+def test_auto_follows_its_rule(hidden, sizes, batch_size, loop, reason):
+    run = train(lambda: classifier(*hidden()), data=clients(sizes), rounds=0, batch_size=batch_size)
+    assert run.loop == loop and reason in run.loop_reason

@@ -1,0 +1,39 @@
+"""Max pooling whose gradient is cheap on TensorFlow's CPU kernels.
+
+`MaxPoolGrad` searches every window again, element by element. Where windows do not overlap, a
+maximum across and then one down give the same values, and send the gradient to the same element
+(the first of equals), in less than half the time.
+"""
+
+import functools
+
+import keras
+from keras import ops
+
+from workbench.runtime import backend
+from workbench.runtime.backend import engine
+from workbench.runtime.trees import Tensor
+
+
+def is_tiled(layer: keras.Layer) -> bool:
+    """Whether the layer is a stock 2-D max pooling that `call` does better."""
+    return (
+        type(layer) is keras.layers.MaxPooling2D
+        and (layer.padding, layer.data_format) == ("valid", "channels_last")
+        and layer.pool_size == layer.strides
+        and max(layer.pool_size) <= 3
+        and backend.NAME == "tensorflow"
+        and all(device.startswith("CPU") for device in engine.devices())
+    )
+
+
+def call(layer: keras.Layer, inputs: Tensor) -> Tensor:
+    """Stands in for `layer.call`."""
+    if None in inputs.shape[1:]:
+        return type(layer).call(layer, inputs)
+    (down, across), (height, width, channels) = layer.pool_size, inputs.shape[1:]
+    rows, columns = height // down, width // across
+    x = inputs[:, : rows * down, : columns * across] if height % down or width % across else inputs
+    for window, run in (across, channels), (down, columns * channels):
+        x = functools.reduce(ops.maximum, ops.unstack(ops.reshape(x, (-1, window, run)), axis=1))
+    return ops.reshape(x, (-1, rows, columns, channels))
