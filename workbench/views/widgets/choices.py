@@ -44,10 +44,10 @@ DATASETS = {
 }
 PARTITIONS = {
     "natural": "",
-    "IID": "iid({rows}, {num_clients}, seed={seed})",
-    "Dirichlet": "dirichlet({rows}, {num_clients}, alpha={alpha}, seed={seed})",
-    "shards": "shards({rows}, {num_clients}, shards_per_client={shards}, seed={seed})",
-    "quantity skew": "quantity_skew({rows}, {num_clients}, alpha={alpha}, seed={seed})",
+    "IID": "iid(train, {num_clients}, seed={seed})",
+    "Dirichlet": "dirichlet(train, {num_clients}, alpha={alpha}, seed={seed})",
+    "shards": "shards(train, {num_clients}, shards_per_client={shards}, seed={seed})",
+    "quantity skew": "quantity_skew(train, {num_clients}, alpha={alpha}, seed={seed})",
 }
 ALGORITHMS = {
     "FedAvg": "build_{weighted}_fed_avg",

@@ -53,7 +53,7 @@ class Form:
         for title, (first, last) in _GROUPS.items():
             rows = [self.controls[n] for n in names[names.index(first) : names.index(last) + 1]]
             columns.append(ipywidgets.VBox([ipywidgets.HTML(f"<b>{title}</b>"), *rows]))
-        self.box = ipywidgets.Box(columns, layout={"flex_flow": "row wrap"})
+        self.box = ipywidgets.Box(columns, layout={"flex_flow": "row wrap", "grid_gap": "0 20px"})
 
     def set(self, changes: Mapping[str, Any]) -> None:
         """Makes all the changes or, if one is invalid, none. Dependent controls follow."""
@@ -108,11 +108,12 @@ class Form:
     def _control(self, name: str) -> Any:
         look = {
             "description": name.replace("_", " ").removeprefix("num "),
-            "style": {"description_width": "112px"},
-            "layout": {"width": "310px"},
+            "style": {"description_width": "120px"},
+            "layout": {"width": "320px"},
         }
         if name in _STOPS:
-            control = ipywidgets.SelectionSlider(options=[0], continuous_update=False, **look)
+            stops = [stop for stop in _STOPS[name] if stop is not None]
+            control = ipywidgets.SelectionSlider(options=stops, continuous_update=False, **look)
         else:
             control = ipywidgets.Dropdown(**look)
         control.observe(lambda change: self._moved(name, change.new), "value")
@@ -129,7 +130,8 @@ class Form:
             for name, value in vars(self.choices).items():
                 control = self.controls[name]
                 if name in _STOPS:
-                    stops = sorted({*_STOPS[name], value} - {None})
+                    # A stop added by `set` stays: a slider's options must not change as it moves.
+                    stops = sorted({*control.options, value} - {None, "all"})
                     options = (*stops, *["all"] * (None in _STOPS[name]))
                 else:
                     options = tuple(self._options(name, self.choices.dataset))

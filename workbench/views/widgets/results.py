@@ -77,7 +77,8 @@ def as_html(table: pd.DataFrame) -> str:
 
 def themed(markup: str) -> str:
     """Markup in the style of a cell's output, which follows the light or dark theme."""
-    return f'<div class="jp-RenderedHTMLCommon {_NO_MATH}" style="overflow: auto">{markup}</div>'
+    style = "overflow: auto; width: fit-content; max-width: 100%"
+    return f'<div class="jp-RenderedHTMLCommon {_NO_MATH}" style="{style}">{markup}</div>'
 
 
 def listing(code: str) -> str:

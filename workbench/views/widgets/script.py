@@ -25,7 +25,7 @@ class Script:
 
     def __init__(self, **given: Any) -> None:
         self._given = given
-        self._kept: dict[str, dict[str, Any]] = {}
+        self._kept: dict[tuple[str, str], dict[str, Any]] = {}
 
     def text(self, choices: Choices, run: Run) -> str:
         """The program that repeats a run, also one that was stopped."""
@@ -48,11 +48,11 @@ class Script:
         return "\n".join(lines).replace("'", '"') + "\n"
 
     def train(self, choices: Choices, callback: Callable[[Run], bool]) -> Run:
-        loaded = self._execute(self._loading(choices))
+        loaded = self._execute(self._loading(choices), choices.dataset)
         clients = _executed(self._dividing(choices), loaded)["clients"]
         choices.check(len(clients))
         structure = dataclasses.replace(choices, client_rate=1, server_rate=1, proximal_strength=1)
-        process = self._execute(_building(structure, len(clients)))["process"]
+        process = self._execute(_building(structure, len(clients)), choices.dataset)["process"]
         # The status line tells of non-finite updates; a warning would land in some other cell.
         warnings.filterwarnings("ignore", ".* was not finite", module=re.escape(__name__))
         return wb.train(
@@ -70,9 +70,10 @@ class Script:
             return isinstance(self._given["data"], wb.FederatedData)
         return menu.DATASETS[dataset].has_clients
 
-    def _execute(self, text: str) -> dict[str, Any]:
-        names = self._kept.pop(text, None) or _executed(text, self._given)
-        self._kept = dict([*self._kept.items(), (text, names)][-_MOST_KEPT:])
+    def _execute(self, text: str, dataset: str) -> dict[str, Any]:
+        key = text, dataset  # A model may take its shape from the first data that it sees.
+        names = self._kept.pop(key, None) or _executed(text, self._given)
+        self._kept = dict([*self._kept.items(), (key, names)][-_MOST_KEPT:])
         return names
 
     def _loading(self, choices: Choices) -> str:
@@ -85,8 +86,7 @@ class Script:
     def _dividing(self, choices: Choices) -> str:
         if choices.partition == "natural":
             return "clients = train"
-        rows = "train.pooled()" if self.has_clients(choices.dataset) else "train"
-        call = menu.PARTITIONS[choices.partition].format(rows=rows, **vars(choices))
+        call = menu.PARTITIONS[choices.partition].format(**vars(choices))
         return f"clients = wb.data.{call}"
 
 

@@ -1,0 +1,148 @@
+"""Starts JupyterLab through `workbench lab`, and works a notebook in it through Playwright."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+import nbformat
+
+PATIENCE = 600  # Seconds. Only a failure waits this long.
+WORKBENCH = [sys.executable, "-c", "from workbench.cli import main; main()"]
+OPTIONS = [
+    "--no-browser",
+    "--allow-root",
+    "--ip=127.0.0.1",
+    "--port=0",
+    "--LabApp.news_url=None",
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    "--LabApp.extension_manager=readonly",
+    "--LabApp.expose_app_in_browser=True",
+    "--ServerApp.jpserver_extensions=jupyter_lsp=False",
+]
+SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "docmanager-extension/plugin": {"autosave": False},
+    "extensionmanager-extension/plugin": {"enabled": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+FOLDERS = [
+    "IPYTHONDIR",
+    "JUPYTER_CONFIG_DIR",
+    "JUPYTER_DATA_DIR",
+    "JUPYTER_RUNTIME_DIR",
+    "JUPYTERLAB_SETTINGS_DIR",
+    "JUPYTERLAB_WORKSPACES_DIR",
+]
+
+
+class Server(NamedTuple):
+    url: str
+    token: str
+    root: Path
+
+    def ask(self, path, method="GET"):
+        headers = {"Authorization": f"token {self.token}"}
+        request = urllib.request.Request(f"{self.url}/{path}", headers=headers, method=method)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(request, timeout=PATIENCE) as response:
+            return json.loads(response.read() or "null")
+
+    def close_sessions(self):
+        for session in self.ask("api/sessions"):
+            self.ask(f"api/sessions/{session['id']}", "DELETE")
+
+
+@contextlib.contextmanager
+def serving(home, command=WORKBENCH, **variables):
+    """A server for a fresh copy of the course, with all of Jupyter's own files under `home`."""
+    folders = {name: home / name.lower() for name in FOLDERS}
+    for name, values in SETTINGS.items():
+        path = folders["JUPYTERLAB_SETTINGS_DIR"] / "@jupyterlab" / f"{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+    env = {**os.environ, **{name: str(path) for name, path in folders.items()}, **variables}
+    root, log = home / "course", home / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*command, "lab", root, "--", *OPTIONS],
+            cwd=home,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while not (server := _answering(folders["JUPYTER_RUNTIME_DIR"], root)):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+        yield server
+    finally:
+        process.terminate()
+        try:
+            process.wait(60)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _answering(runtime, root):
+    for path in runtime.glob("jpserver-*.json"):
+        with contextlib.suppress(ValueError, OSError):  # Half written, or not listening yet.
+            info = json.loads(path.read_text())
+            server = Server(f"http://127.0.0.1:{info['port']}", info["token"], root)
+            server.ask("api/status")
+            return server
+    return None
+
+
+class Lab:
+    def __init__(self, page, server):
+        self.page, self.server = page, server
+        page.set_default_timeout(1000 * PATIENCE)
+
+    def run(self, sources):
+        """Runs a notebook of these cells beside the course's, and gives its last output."""
+        name, page = f"test-{uuid.uuid4().hex[:8]}", self.page
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(s) for s in sources])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(notebook, self.server.root / "notebooks" / f"{name}.ipynb")
+        place = f"lab/workspaces/{name}/tree/notebooks/{name}.ipynb"
+        page.goto(f"{self.server.url}/{place}?token={self.server.token}")
+        self.until(
+            """() => {
+                const context = window.jupyterapp?.shell.currentWidget?.sessionContext;
+                const kernel = context?.isReady && context.session?.kernel;
+                return kernel?.connectionStatus === "connected" && kernel.status === "idle";
+            }"""
+        )
+        page.evaluate("async () => { await jupyterapp.restored; jupyterapp.shell.collapseLeft(); }")
+        page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells'); }")
+        output = page.locator(".jp-CodeCell").nth(len(sources) - 1).locator(".jp-Cell-outputArea")
+        errors = page.locator(".jp-OutputArea [data-mime-type='application/vnd.jupyter.stderr']")
+        output.locator(".jupyter-widgets img:visible").or_(errors).first.wait_for()
+        assert errors.all_inner_texts() == []
+        return output
+
+    def until(self, condition, argument=None):
+        self.page.wait_for_function(condition, arg=argument, polling=100)
+
+    def set_theme(self, name):
+        self.page.evaluate(
+            "theme => { jupyterapp.commands.execute('apputils:change-theme', {theme}); }", name
+        )
+        self.page.locator(f"body[data-jp-theme-name='{name}']").wait_for(state="attached")
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+
+def nudge(slider):
+    """Moves a slider's handle one step, as its arrow keys do."""
+    at_end = slider.get_attribute("aria-valuenow") == slider.get_attribute("aria-valuemax")
+    slider.press("ArrowLeft" if at_end else "ArrowRight")

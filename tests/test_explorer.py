@@ -1,0 +1,251 @@
+import base64
+import dataclasses
+import io
+import re
+import threading
+
+import numpy as np
+import pandas as pd
+import problems
+import pytest
+
+import workbench as wb
+from workbench.views.widgets import choices as menu
+from workbench.views.widgets.choices import Choices, labels
+
+GIVEN = {
+    "data": problems.clients((9, 8, 13, 6, 9)),
+    "model_fn": problems.dropout_model,
+    "test_data": problems.examples(20, 9),
+}
+
+
+def small(**choices):
+    return wb.widgets.explorer(**GIVEN, **{"rounds": 2, "loop": "while", **choices})
+
+
+def widgets(box):
+    yield box
+    for child in getattr(box, "children", ()):
+        yield from widgets(child)
+
+
+def control(lab, description):
+    return next(w for w in widgets(lab.widget) if getattr(w, "description", "") == description)
+
+
+def text(lab):
+    return "\n".join(w.value for w in widgets(lab.widget) if type(w).__name__ == "HTML")
+
+
+def open_tab(lab, title):
+    tabs = lab.widget.children[-1]
+    tabs.selected_index = tabs.titles.index(title)
+    lab.wait()
+    return tabs.children[tabs.selected_index]
+
+
+def repeated(lab, **given):
+    exec(lab.code, given)
+    return given["run"]
+
+
+@pytest.fixture(scope="module")
+def shared():
+    return small()
+
+
+@pytest.fixture
+def lab(shared):
+    before = shared.choices
+    yield shared
+    shared.unpin().set(**before)
+
+
+def test_the_code_repeats_the_default_run_on_digits(capsys):
+    lab = wb.widgets.explorer(rounds=3).start().wait()
+    traces = lab.run.experiment.process.traces
+    lab.set(client_rate=0.3, server_rate=0.7, alpha=1, seed=4).start().wait()
+    assert lab.run.experiment.process.traces == traces
+    assert repeated(lab).fingerprint == lab.run.fingerprint
+    assert capsys.readouterr().out == f"{lab.run.fingerprint}\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"algorithm": "FedProx", "proximal_strength": 0.3, "aggregator": "median"},
+        {"algorithm": "SCAFFOLD", "server_optimizer": "FedYogi", "clients_per_round": 3},
+        {"algorithm": "Mime Lite", "client_optimizer": "Adam", "aggregator": "trimmed mean"},
+        {"algorithm": "Mime", "client_optimizer": "momentum", "aggregator": "compressed"},
+        {"algorithm": "FedNova", "partition": "quantity skew", "num_clients": 4, "epochs": 2},
+        {"algorithm": "FedSGD", "server_optimizer": "FedAdam", "batch_size": None},
+        {"aggregator": "private", "partition": "shards", "num_clients": 4, "devices": "CPU:0"},
+    ],
+    ids=lambda choices: choices.get("algorithm", "private"),
+)
+def test_the_code_repeats_a_run_on_your_own_data(choices):
+    lab = small(**choices).start().wait()
+    assert lab.code.startswith("# Needs what you gave the explorer: data, test_data, model_fn.")
+    assert repeated(lab, **GIVEN).fingerprint == lab.run.fingerprint
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("client_optimizer", menu.CLIENT_OPTIMIZERS),
+        ("server_optimizer", menu.SERVER_OPTIMIZERS),
+        ("aggregator", menu.AGGREGATORS),
+    ],
+)
+def test_each_option_gives_a_run_of_its_own(name, options):
+    lab = small(loop="python", batch_size=5, client_rate=1.0)
+    runs = [lab.set(**{name: option}).start().wait().run for option in options]
+    assert len({run.fingerprint for run in runs}) == len(options)
+
+
+def test_every_model_takes_its_data_sets_shape():
+    shapes = {"digits": (8, 8), "synthetic": (60,), "heart_disease": (13,)}
+    for loader, _, models in menu.DATASETS.values():
+        assert callable(getattr(wb.datasets, loader))
+        for code in models.values():
+            assert eval(code, {"wb": wb})().input_shape[1:] == shapes.get(loader, (28, 28))
+
+
+def test_a_moved_slider_runs_again_without_compiling(lab):
+    first = lab.start().wait().run
+    traces, picture = first.experiment.process.traces, lab.widget.children[3].value
+    control(lab, "client rate").value = 0.5
+    assert lab.wait().run.fingerprint != first.fingerprint
+    assert lab.run.experiment.process is first.experiment.process
+    assert first.experiment.process.traces == traces
+    assert lab.widget.children[3].value != picture
+
+
+def test_without_following_a_change_waits_for_run():
+    lab = small()
+    control(lab, "run on every change").value = False
+    control(lab, "seed").value = 3
+    assert lab.wait().runs == {} and lab.choices["seed"] == 3
+    with pytest.raises(ValueError, match="Press Run"):
+        lab.pin()
+
+
+def test_stop_keeps_the_rounds_so_far_and_their_code(lab):
+    growing, status = threading.Event(), lab.widget.children[2]
+    status.observe(lambda change: "Round" in change.new and growing.set(), "value")
+    lab.set(rounds=10**6)
+    control(lab, "Run").click()
+    try:
+        assert growing.wait(600)
+        assert control(lab, "Pin").disabled and not control(lab, "Stop").disabled
+    finally:
+        control(lab, "Stop").click()
+    assert f"Stopped after round {lab.wait().run.rounds}." in text(lab)
+    assert control(lab, "Stop").disabled
+    assert repeated(lab, **GIVEN).fingerprint == lab.run.fingerprint
+
+
+def test_a_new_run_replaces_those_in_progress(lab):
+    for seed in range(3):
+        lab.set(rounds=10**6, seed=seed).start()
+    run = lab.set(rounds=2, seed=7).start().wait().run
+    assert (run.rounds, run.state.seed, run.stopped) == (2, 7, None)
+
+
+def test_pinned_runs_are_drawn_tabled_and_exported(lab):
+    first = lab.start().wait().pin().pin().run
+    second = lab.set(seed=1).start().wait().run
+    assert lab.runs == {"seed 0": first, "seed 1": second}
+    for line, run in zip(lab.plot().axes[1].lines, (first, second), strict=True):
+        np.testing.assert_array_equal(line.get_ydata(), run.history["test_accuracy"])
+    link = re.search(r'base64,([^"]+)', text(lab))[1]
+    exported = pd.read_csv(io.BytesIO(base64.b64decode(link)), dtype={"fingerprint": str})
+    pd.testing.assert_frame_equal(exported, lab.table(), check_dtype=False)
+    assert list(exported["run"]) == ["seed 0"] * 2 + ["seed 1"] * 2
+    assert list(lab.unpin().runs.values()) == [second]
+
+
+def test_labels_name_what_differs():
+    def named(*changes):
+        return labels([dataclasses.replace(Choices(), **change) for change in changes])
+
+    assert named({}) == ["FedAvg"]
+    assert named({}, {}) == ["FedAvg", "FedAvg (2)"]
+    assert named({}, {"algorithm": "FedProx", "rounds": 7}) == ["FedAvg", "FedProx"]
+    assert named({}, {"rounds": 7}) == ["rounds 30", "rounds 7"]
+    assert named({"shards": 3}, {"batch_size": None}) == ["batch size 20", "batch size all"]
+
+
+def test_inspecting_shows_a_clients_round_and_keeps_its_id_as_text():
+    data = wb.data.from_clients({f"<b>${i}": problems.examples(6, i) for i in range(2)})
+    lab = wb.widgets.explorer(data, problems.tanh_model, rounds=2, loop="python").start().wait()
+    page = open_tab(lab, "Inspect")
+    control(lab, "round").value = 2
+    control(lab, "client").value = "<b>$1"
+    lab.wait()
+    assert "&lt;b&gt;$1&#x27; in round 2" in page.text.value and "<b>$" not in text(lab)
+    assert f"{lab.run.clients['update_norm'].iloc[-1]:.4g}" in page.text.value
+    assert bytes(page.canvas.value).startswith(b"\x89PNG")
+    assert "2 clients, with 6 to 6 examples" in open_tab(lab, "Data").text.value
+
+
+@pytest.mark.parametrize(
+    ("choices", "reason"),
+    [
+        ({"clients_per_round": 10}, "only 5 clients"),
+        ({"aggregator": "Krum", "clients_per_round": 3}, "Krum needs 5"),
+        ({"aggregator": "private", "algorithm": "Mime"}, "without noise"),
+        ({"partition": "IID", "num_clients": 200}, "200"),
+    ],
+)
+def test_an_invalid_choice_is_explained_in_place_and_loses_nothing(lab, choices, reason):
+    before = lab.start().wait().run
+    with pytest.raises(ValueError, match=reason):
+        lab.set(**choices).start().wait()
+    assert re.search(f'role="alert".*{reason}', text(lab))
+    assert lab.run is before and control(lab, "Stop").disabled
+
+
+def test_a_run_that_blows_up_says_so_without_a_warning(lab, recwarn):
+    lab.set(client_rate=1e38, batch_size=1).start().wait()
+    assert "not finite and were left out" in text(lab)
+    assert not [w for w in recwarn if "finite" in str(w.message)]
+
+
+def test_controls_follow_the_choices_that_they_depend_on():
+    lab = wb.widgets.explorer(dataset="synthetic", server_optimizer="FedAdam", client_rate=0.07)
+    names = ("partition", "model", "server_rate", "client_rate")
+    assert [lab.choices[name] for name in names] == ["natural", "linear", 0.02, 0.07]
+    assert control(lab, "client rate").value == 0.07
+    assert control(lab, "alpha").layout.display == "none"
+    assert lab.set(dataset="digits").choices["partition"] == "Dirichlet"
+    assert control(lab, "alpha").layout.display is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "reason"),
+    [
+        ({"sead": 1}, TypeError, "no choice 'sead'"),
+        ({"algorithm": "fedavg"}, ValueError, "one of .*FedAvg"),
+        ({"partition": "natural"}, ValueError, "one of .*IID"),
+        ({"seed": "1"}, ValueError, "whole number"),
+        ({"rounds": 0}, ValueError, "1 or more"),
+        ({"alpha": float("nan")}, ValueError, "0 or more"),
+        ({"data": GIVEN["data"]}, TypeError, "model_fn"),
+        ({"data": {}}, TypeError, "from_clients"),
+        ({"test_data": GIVEN["test_data"]}, ValueError, "Pass data too"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, error, reason):
+    with pytest.raises(error, match=reason):
+        wb.widgets.explorer(**arguments)
+
+
+def test_a_refused_change_moves_no_control(lab):
+    before = lab.choices
+    with pytest.raises(ValueError, match="seed"):
+        lab.set(algorithm="FedProx", seed=-1)
+    assert lab.choices == before
