@@ -16,6 +16,8 @@ from problems import LOOPS, ON_TENSORFLOW, needs_tensorflow, sgd
 
 import workbench as wb
 
+pytestmark = pytest.mark.filterwarnings("ignore:You are using a softmax")  # On purpose.
+
 ROWS, BATCH, EPOCHS, ROUNDS, CLIENTS = 16, 8, 2, 2, ("a", "b")
 STEPS = EPOCHS * ROWS // BATCH
 PLAIN = "while" if ON_TENSORFLOW else "xla"
