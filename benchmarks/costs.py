@@ -60,9 +60,8 @@ def loops():
         if name == "cnn":  # A whole round under XLA is too slow to repeat.
             options = {"batch_size": 20, "clients_per_round": 2, "local_steps": 2, "rounds": 3}
         times = {loop: round_ms(build(loop), data, **options)[1] for loop in ("xla", "while")}
-        print(
-            f"{name}: {times}; auto is {chosen}, {times[chosen] / min(times.values()):.2f} times the best"
-        )
+        ratio = times[chosen] / min(times.values())
+        print(f"{name}: {times}; auto is {chosen}, {ratio:.2f} times the best")
 
 
 def writers():
@@ -76,9 +75,7 @@ def writers():
             process, train, 100, clients_per_round=10, test_data=test, eval_every=100
         )
         accuracy = run.history.test_accuracy.iloc[-1]
-        print(
-            f"{run.loop}: {1000 / ms:.1f} rounds a second, accuracy {accuracy:.4f}, {process.traces} traces"
-        )
+        print(f"{run.loop}: {ms} ms a round, accuracy {accuracy:.4f}, {process.traces} traces")
 
 
 def algorithms():
@@ -110,9 +107,8 @@ def start():
         ("seed", {"seed": 1}),
         ("rate", {"hparams": {"client_learning_rate": 0.1}}),
     ):
-        print(
-            f"{name}: {ours.timed(process, data, 1, **options, **extra)[1].seconds[0]:.2f} s to the end of round 1"
-        )
+        seconds = ours.timed(process, data, 1, **options, **extra)[1].seconds[0]
+        print(f"{name}: {seconds:.2f} s to the end of round 1")
 
 
 def long_run():
@@ -163,9 +159,8 @@ def population():
             ours.fed_avg("mlp"), on_demand(size), 20, clients_per_round=10, batch_size=10
         )
         started = time.perf_counter() - began - sum(meter.seconds[1:])
-        print(
-            f"{size} clients: round 1 ends after {started:.1f} s, then {1000 * np.median(meter.seconds[1:]):.1f} ms"
-        )
+        ms = 1000 * np.median(meter.seconds[1:])
+        print(f"{size} clients: round 1 ends after {started:.1f} s, then {ms:.1f} ms")
 
 
 MEASUREMENTS = {

@@ -52,7 +52,9 @@ def test_every_loop_evaluates_as_keras_does(loop):
 
 @pytest.mark.slow
 def test_a_fresh_process_gives_the_same_bits():
-    script = "from test_loops import train; print(*(train(loop=n).fingerprint for n in ('xla', 'while')))"
+    script = (
+        "import test_loops as t; print(*(t.train(loop=n).fingerprint for n in ('xla', 'while')))"
+    )
     here = Path(__file__).parent
     script = f"import sys; sys.path[:0] = {[str(here), str(here.parent)]}; {script}"
     printed = subprocess.run(

@@ -40,7 +40,7 @@ class Algorithm(abc.ABC):
     slots: ClassVar[tuple[str, ...]] = ("model",)
     """What clients upload. Slot NAME is combined by the builder's `NAME_aggregator`."""
     client_prepare: ClassVar[Callable[..., dict[str, Tree]] | None] = None
-    """A first pass `(client, x, state) -> uploads`; `client_update` finds their means in `state`."""
+    """A first pass, `(client, x, state) -> uploads`, whose means then appear in `state`."""
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -52,7 +52,7 @@ class Algorithm(abc.ABC):
         return state | {n: ops.convert_to_tensor(getattr(self, n), "float32") for n in self.hparams}
 
     def initialize_client(self, x: Weights) -> Tree:
-        """The state of a client that takes part for the first time, or None if clients have none."""
+        """The state of a client in its first round, or None if clients keep none."""
         return None
 
     @abc.abstractmethod
@@ -80,5 +80,5 @@ class Algorithm(abc.ABC):
 
 
 def server_sgd(optimizer: Any) -> Optimizer:
-    """The given server optimizer, or SGD at rate 1, which takes the mean of the clients' weights."""
+    """The given optimizer, or SGD at rate 1, which takes the mean of the clients' weights."""
     return build_sgdm(1.0) if optimizer is None else optimizer

@@ -78,7 +78,8 @@ class LearningProcess:
     ) -> Round:
         if not isinstance(state, ServerState):
             raise TypeError(
-                f"state must come from initialize() or be a round's .state, not a {type(state).__name__}."
+                "state must come from initialize() or be a round's .state, "
+                f"not a {type(state).__name__}."
             )
         if isinstance(client_data, FederatedData) or not isinstance(
             client_data, Mapping | Sequence

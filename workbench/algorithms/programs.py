@@ -58,7 +58,7 @@ class Programs:
             return self._fits[key]
 
     def clients(self, form: Form) -> Any:
-        """`(table, broadcast, seats, states, count) -> Output`, with a list of each one's `kept`."""
+        """`(table, broadcast, seats, states, count) -> Output`, whose `kept` is a list."""
         with self._lock:
             if form not in self._clients:
                 function = functools.partial(_run_clients, self.setup, form)

@@ -121,9 +121,9 @@ class Setup:
             )
         if self.privacy and variables.statistics:
             raise ValueError(
-                f"{variables.statistics[0].path} would leave the clients without noise, which voids "
-                "the privacy guarantee. Pass batch_norm='frozen' or 'local', name its layer in "
-                "local_layers, or use group normalisation."
+                f"{variables.statistics[0].path} would leave the clients without noise, which "
+                "voids the privacy guarantee. Pass batch_norm='frozen' or 'local', name its layer "
+                "in local_layers, or use group normalisation."
             )
 
 

@@ -43,7 +43,8 @@ class Done(NamedTuple):
         place = {client: i for i, client in enumerate(self.ids)}
         rows = [place[member.id] for member in members if member.id in place]
         ids, kept = [self.ids[i] for i in rows], [self.kept[i] for i in rows]
-        return self._replace(ids=ids, reports=[trees.map(lambda x: x[rows], self.report)], kept=kept)
+        report = trees.map(lambda x: x[rows], self.report)
+        return self._replace(ids=ids, reports=[report], kept=kept)
 
 
 class Job(NamedTuple):

@@ -48,7 +48,7 @@ class Experiment:
 
 
 class Session:
-    """An experiment on some hardware, with its data resident there. It holds no state of the run."""
+    """An experiment on some hardware, with its data resident there. It holds no run."""
 
     def __init__(
         self, experiment: Experiment, devices: tuple[str, ...], block_width: int | None = None
@@ -68,8 +68,8 @@ class Session:
                 c in data for c in self._evaluator.data
             ):
                 warnings.warn(
-                    "Clients keep weights of their own, but test_data has none of those clients, so "
-                    "it meets the untrained initial ones. Pass federated test data of the same "
+                    "Clients keep weights of their own, but test_data has none of those clients, "
+                    "so it meets the untrained initial ones. Pass federated test data of the same "
                     "clients, such as a part of wb.data.split(data).",
                     stacklevel=3,
                 )

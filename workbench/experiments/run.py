@@ -74,7 +74,7 @@ class Run:
 
     @property
     def history(self) -> pd.DataFrame:
-        """A row for each round. `train_` figures are from during training, `test_` from after it."""
+        """A row for each round. `train_` figures are from during it, `test_` from after it."""
         rows = [record.row for record in self.records[:]]
         columns = list(
             dict.fromkeys(

@@ -35,7 +35,7 @@ def _read(client: ClientId, source: Any, local_steps: int | None, cap: int) -> l
     items = list(itertools.islice(source, cap + 1 if capped else local_steps))
     if capped and len(items) > cap:
         raise ValueError(
-            f"The dataset of client {client!r} is of unknown length and ran past max_batches={cap}. "
+            f"The dataset of client {client!r} has no known length and ran past max_batches={cap}. "
             "If it never ends, pass local_steps=; if it is that long, raise max_batches."
         )
     batches = []

@@ -123,7 +123,7 @@ def _each(name: str, setting: PerClient, ids: Sequence[ClientId]) -> np.ndarray:
 
 
 class PlannedFeed(Feed):
-    """Data in memory stays on each device for the whole run; other data is loaded block by block."""
+    """Data in memory stays on each device for the run; other data is loaded block by block."""
 
     def __init__(self, data: FederatedData, batching: Batching, floats: str) -> None:
         self.data, self.batching, self._floats = data, batching, floats
