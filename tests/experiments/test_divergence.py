@@ -349,6 +349,7 @@ def stateful(loop, seed):
 
 
 @needs_tensorflow
+@pytest.mark.slow
 def test_seeded_stateful_dropout_parts_the_loops_after_one_client():
     runs = [train(stateful(loop, 7), rounds=2) for loop in ("reduce", "iterator")]
     found = wb.first_divergence(*runs)

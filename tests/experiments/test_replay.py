@@ -167,6 +167,7 @@ def test_the_step_at_which_a_client_went_wrong(scalar):
 
 
 @needs_tensorflow
+@pytest.mark.slow
 def test_stateful_dropout_is_replayed_only_with_a_seed():
     from workbench.teaching import StatefulDropout
 

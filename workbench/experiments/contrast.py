@@ -47,14 +47,16 @@ def on_server(a: Retake, b: Retake) -> list[Difference]:
 
 def in_arithmetic(a: Retake, b: Retake) -> str | None:
     """What changes the order of operations, and nothing else."""
-    sites = a.site, b.site
-    for name, ours, theirs in (
-        ("the loop", *(site.choice.name for site in sites)),
-        ("the kind of device", *(site.devices[0].partition(":")[0] for site in sites)),
-        ("block_width", *(site.block_width for site in sites)),
-    ):
-        if ours != theirs:
-            return _against(name, ours, theirs)
+    ours, theirs = (
+        {
+            "the loop": site.choice.name,
+            "the kind of device": site.devices[0].partition(":")[0],
+            "block_width": site.block_width,
+        }
+        for site in (a.site, b.site)
+    )
+    if name := next((name for name in ours if ours[name] != theirs[name]), None):
+        return _against(name, ours[name], theirs[name])
     if a.site.choice.name == "xla" and a.site.feed.shapes != b.site.feed.shapes:
         return "XLA compiled for other batch sizes"
     return None

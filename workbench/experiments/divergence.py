@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import optree
+import numpy as np
 import pandas as pd
 
 from workbench.algorithms.state import ServerState
@@ -279,7 +279,7 @@ def _differ_beside_weights(a: ServerState, b: ServerState) -> bool:
 def _aligned(a: Retake, b: Retake) -> tuple[Retake, Retake]:
     """The round of `b` from the weights of `a`, and from all of its state if the settings agree."""
     state = b.state._replace(weights=a.state.weights)
-    alike = optree.tree_structure(a.state) == optree.tree_structure(b.state)
+    alike = trees.map(np.shape, a.state) == trees.map(np.shape, b.state)
     if alike and not contrast.on_clients(a, b) and not contrast.on_server(a, b):
         state = a.state._replace(seed=b.state.seed)
     return a, Retake(b.rerun, state)

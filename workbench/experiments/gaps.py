@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from workbench.runtime import trees
@@ -41,4 +40,4 @@ def rounding(before: Tree, after: Tree, compute_dtype: str) -> float:
 
 
 def _epsilon(dtype: np.dtype | str) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(np.spacing(np.ones((), dtype)))

@@ -41,7 +41,8 @@ def _draw_masks(ax: Axes, layer: str, masks: list[np.ndarray]) -> None:
         ax.imshow(rows, colors, vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none")
     ax.set(xlabel=plain(f"unit of {layer} (kept in blue)"), ylabel="step")
     ax.set_ylim(len(masks) + 0.5, 0.5)
-    ax.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     ax.grid(False)
 
 
