@@ -37,7 +37,9 @@ class Writer:
     def write(self, run: Run) -> None:
         # Forgotten until this write has succeeded, so that one after a failure starts afresh.
         written, self._written = self._written, None
-        state, replace, append = run.state, {}, {}
+        state = run.state
+        replace: dict[str, bytes] = {}
+        append: dict[str, bytes] = {}
         records = [{name: getattr(r, name) for name in _RECORD} for r in _since(run, written)]
         # The last record may yet gain or lose its evaluation, so it is kept out of the log.
         settled, last = records[:-1], records[-1:]
