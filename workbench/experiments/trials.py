@@ -147,9 +147,10 @@ def _train_here(
 
         for (name, seed), (process, data, options) in calls.items():
             bar.set_description(f"{name}, seed {seed}")
-            end, callbacks = bar.n + options["rounds"], [*options.get("callbacks", ()), advance]
+            end = bar.n + options["rounds"]
+            options["callbacks"] = [*options.get("callbacks", ()), advance]
             try:
-                done.append(run := train(process, data, **options | {"callbacks": callbacks}))
+                done.append(run := train(process, data, **options))
             except Exception as error:
                 error.add_note(f"Raised in the run of {name!r} with seed {seed}.")
                 raise

@@ -60,7 +60,7 @@ def _draw(
     band = {"color": style["color"], "alpha": 0.15, "lw": 0}
     if x in _NEEDS and not np.isfinite(rows[_NEEDS[x]]).any():
         mean, low, high = interval(np.array([run[metric].iloc[-1] for run in runs]), confidence)
-        ax.axhline(mean, **style | {"ls": "--"})
+        ax.axhline(mean, ls="--", color=style["color"], label=style["label"])
         if np.isfinite(low):
             ax.axhspan(low, high, **band)
         return
