@@ -1,5 +1,6 @@
 """The metrics of a state's weights on data that they were not trained on."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,9 +19,10 @@ from workbench.loops.planned import Batching, PlannedFeed
 from workbench.runtime import building, keys, traits, trees
 from workbench.runtime.trees import Tree
 
-BATCH_SIZE = 512
-WHOLE_BATCH_SIZE = 8192
-"""For a loss that may not be a mean over rows, which only one batch gives exactly."""
+_LARGE = (512, 2**22)
+"""The most rows in a batch, and the most numbers in its inputs and outputs together."""
+_WHOLE = (2**14, 2**23)
+"""Likewise for a loss or a metric that may not add up, which only one batch gives exactly."""
 POOLED = "test_data"
 """The id that errors use for pooled data."""
 
@@ -32,8 +34,11 @@ class Evaluator:
         sample = PlannedFeed(data, Batching(), self._model.floats).sample()
         if sample is None:
             raise ValueError("The data to evaluate on has no examples.")
-        programs.fit(*sample)
-        size = BATCH_SIZE if traits.is_mean_over_rows(self._model) else WHOLE_BATCH_SIZE
+        fit = programs.fit(*sample)
+        self._batch_dependent = fit.batch_dependent
+        self.adds_up = traits.adds_up(self._model) and not fit.batch_dependent
+        rows, numbers = _LARGE if self.adds_up else _WHOLE
+        size = max(1, min(rows, numbers // fit.row_size))
         feed = PlannedFeed(data, Batching(size, shuffle=False), self._model.floats)
         self._site = Site(programs, feed, devices)
 
@@ -49,7 +54,19 @@ class Evaluator:
 
     def pooled(self, state: ServerState) -> dict[str, Any]:
         """The metrics over all examples together."""
-        return sum_then_finalize(self._model.metrics.finalize, self.tallies(state)[1])
+        return self.summed(self.tallies(state)[1])
+
+    def summed(self, tallies: Tree) -> dict[str, Any]:
+        """The metrics of the clients' tallies together. Warns once if they do not add up."""
+        metrics = sum_then_finalize(self._model.metrics.finalize, tallies)
+        if self._batch_dependent and metrics["num_batches"] > 1:
+            names, self._batch_dependent = " and the ".join(self._batch_dependent), []
+            warnings.warn(
+                f"How rows are batched changes the {names}, and these rows cannot be evaluated in "
+                f"one batch, so the pooled figure is a mean over {metrics['num_batches']} batches.",
+                stacklevel=2,
+            )
+        return metrics
 
     def tallies(
         self, state: ServerState, fine_tune: Site | None = None
@@ -63,22 +80,24 @@ class Evaluator:
         for chunk in blocks.chunks(self.data.client_ids, 32 if fine_tune else 4096):
             members = self._members(state, chunk, "evaluate")
             if fine_tune:
-                broadcast = Broadcast(parts, with_scheduled_rate(fine_tune.programs.setup, state))
-                tuned = fine_tune.run(
-                    tasks.fine_tune, broadcast, self._members(state, chunk, "fine-tune")
-                )
-                own = dict(zip(tuned.ids, tuned.kept, strict=True))
-                untuned = {role: w for role, w in parts._asdict().items() if role != "frozen"}
-                members = [
-                    m._replace(
-                        state={**m.state, "weights": own.get(m.id, untuned | m.state["weights"])}
-                    )
-                    for m in members
-                ]
+                members = self._tuned(state, members, fine_tune)
             done = self._site.run(tasks.evaluate, Broadcast(parts, {}), members)
             ids += done.ids
             reports += done.reports
         return ids, trees.map(lambda *rows: np.concatenate(rows), *reports)["tally"]
+
+    def _tuned(self, state: ServerState, members: list[Member], site: Site) -> list[Member]:
+        """The members with weights of their own. Those without data to tune on keep theirs."""
+        parts = self._model.layout.split(state.weights)
+        broadcast = Broadcast(parts, with_scheduled_rate(site.programs.setup, state))
+        learners = self._members(state, [member.id for member in members], "fine-tune")
+        done = site.run(tasks.fine_tune, broadcast, learners)
+        tuned = dict(zip(done.ids, done.kept, strict=True))
+        common = {"shared": parts.shared, "statistics": parts.statistics}
+        return [
+            m._replace(state=m.state | {"weights": tuned.get(m.id, common | m.state["weights"])})
+            for m in members
+        ]
 
     def _members(self, state: ServerState, ids: Sequence[ClientId], purpose: str) -> list[Member]:
         new = {"weights": tasks.personal(self._model.layout.split(state.weights))}

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from workbench.aggregators.metrics import sum_then_finalize
 from workbench.algorithms import build_weighted_fed_avg
 from workbench.algorithms import state as states
 from workbench.algorithms.evaluation import Evaluator
@@ -30,8 +31,10 @@ class Evaluation(pd.DataFrame):
     @property
     def summary(self) -> pd.Series:
         """`pooled_` figures count each example once, `client_mean_` ones each client."""
-        means = self[list(self.pooled)].mean(numeric_only=True).add_prefix("client_mean_")
-        return pd.concat([pd.Series(self.pooled).add_prefix("pooled_"), means])
+        present = self[self["num_examples"] > 0]
+        means = {name: np.mean(list(present[name]), axis=0).tolist() for name in self.pooled}
+        kinds = {"pooled": self.pooled, "client_mean": means}
+        return pd.Series({f"{k}_{name}": v for k in kinds for name, v in kinds[k].items()})
 
     def plot(self) -> Any:
         """The spread of each metric over the clients."""
@@ -48,35 +51,49 @@ def evaluate(
     batch_size: int | None,
     hparams: Mapping[str, Any],
 ) -> Evaluation:
-    for name, value in ("data", data), ("fine_tune", fine_tune):
-        if not isinstance(value, FederatedData) and (value is not None or name == "data"):
-            raise TypeError(
-                f"{name} must be FederatedData, not a {type(value).__name__}. For pooled data use "
-                "run.model().evaluate(x, y)."
-            )
+    """See `Run.evaluate`."""
+    _check(data, fine_tune, tunes=epochs != 1 or bool(hparams))
     process, state = _trainer(run, fine_tune is not None, hparams)
+    programs, model = process.programs, process.setup.model
     where = run.devices if set(run.devices) <= set(devices.available()) else devices.resolve(None)
-    site = None
+    evaluator, site = Evaluator(programs, data, where), None
     if fine_tune is not None:
-        if missing := [client for client in data if client not in fine_tune]:
-            raise ValueError(
-                f"fine_tune has no client {missing[0]!r}. Split both from one data set with wb.data.split."
-            )
-        feed = PlannedFeed(fine_tune, Batching(batch_size, epochs), process.setup.model.floats)
-        site = Site(process.programs, feed, where)
-    ids, tallies = Evaluator(process.programs, data, where).tallies(state, site)
-
-    metrics = process.setup.model.metrics
-    rows = {c: metrics.finalize(trees.map(lambda x, i=i: x[i], tallies)) for i, c in enumerate(ids)}
-    empty = metrics.finalize(metrics.zero())
-    pooled = sum_then_finalize(metrics.finalize, tallies)
+        feed = PlannedFeed(fine_tune, Batching(batch_size, epochs), model.floats)
+        site = Site(programs, feed, where)
+    ids, tallies = evaluator.tallies(state, site)
+    if evaluator.adds_up or site:
+        pooled = evaluator.summed(tallies)
+    else:
+        pooled = Evaluator.pooling(programs, data, where).pooled(state)
     del pooled["num_examples"], pooled["num_batches"]
-    table = Evaluation(
-        [{"client": c, **rows.get(c, empty)} for c in data],
-        columns=["client", "num_examples", *pooled],
-    )
+
+    each = {client: trees.map(itemgetter(i), tallies) for i, client in enumerate(ids)}
+    nothing = model.metrics.zero()
+    rows = [{"client": c, **model.metrics.finalize(each.get(c, nothing))} for c in data]
+    table = Evaluation(rows, columns=["client", "num_examples", *pooled])
     table.pooled = pooled
     return table
+
+
+def _check(data: Any, fine_tune: Any, tunes: bool) -> None:
+    if not isinstance(data, FederatedData):
+        raise TypeError(
+            f"data must be FederatedData, not a {type(data).__name__}. For pooled data use "
+            "run.model().evaluate(x, y)."
+        )
+    if fine_tune is None:
+        if tunes:
+            raise ValueError("epochs and hparams are for fine-tuning. Pass its data as fine_tune=.")
+    elif not isinstance(fine_tune, FederatedData):
+        raise TypeError(
+            "fine_tune must be the FederatedData that each client trains on before it is "
+            f"evaluated, not a {type(fine_tune).__name__}."
+        )
+    elif missing := [client for client in data if client not in fine_tune]:
+        raise ValueError(
+            f"fine_tune has no client {missing[0]!r}. Split both from one data set with "
+            "wb.data.split."
+        )
 
 
 def _trainer(

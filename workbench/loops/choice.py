@@ -49,17 +49,22 @@ def choose(name: str, fit: Fit, shapes: Shapes, device: str) -> Choice:
             f"loop={name!r} needs batches that differ in their first axis alone. Pad them to one "
             "shape, or use loop='auto'."
         )
+    if fit.has_text and name == "xla":
+        raise ValueError("XLA cannot compile text inputs. Use loop='auto', or encode the text.")
+    if fit.runs_eagerly and name == "auto":
+        return Choice("python", "the model was compiled with run_eagerly=True")
     if name != "auto":
         return Choice(name, "it was asked for")
     if shapes.ragged:
         return Choice("python" if backend.NAME == "jax" else "while", "batches differ in shape")
     if backend.NAME == "jax":
         return Choice("xla", "JAX compiles everything with XLA")
+    if fit.has_text:
+        return Choice("while", "XLA cannot compile text inputs")
     if fit.random_operations:
         return Choice("while", f"XLA would draw other numbers for {fit.random_operations[0]}")
-    if device.startswith("CPU") and any(
-        "Conv" in op and "Convert" not in op for op in fit.operations
-    ):
+    convolves = any("Conv" in op and "Convert" not in op for op in fit.operations)
+    if convolves and device.startswith("CPU"):
         return Choice("while", "convolutions are slow in an XLA loop on a CPU")
     if fit.can_pad and shapes.padding <= _MOST_PADDING:
         return Choice("xla", "the model treats rows independently, so short batches can be padded")

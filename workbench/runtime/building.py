@@ -1,25 +1,30 @@
 """Calling a user's `model_fn`: seeded, checked, and without touching what the user holds."""
 
+import collections
 import contextlib
 import random
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
+from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 from keras.src.utils import rng_utils
+from keras.src.utils.naming import to_snake_case
 
 from workbench.runtime import keys, trees
+from workbench.runtime.layers import ModelError, layers_of, overrides
 from workbench.runtime.trees import Tree
-from workbench.runtime.weights import layers_of
 
 ModelFn = Callable[[], keras.Model]
 
 KERAS_LOCK = threading.RLock()
 """Held while a model is built or called: its layers keep losses and masks between calls."""
 
+_METRIC_NAMES = {to_snake_case(name) for name in dir(keras.metrics)}
 _CURE = """
     def model_fn():
         model = keras.Sequential([...])
@@ -28,11 +33,23 @@ _CURE = """
 
 
 @contextlib.contextmanager
+def keras_global(name: str, value: Any) -> Iterator[None]:
+    """Inside, one of Keras's global settings has another value."""
+    before = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, value)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, before)
+
+
+@contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Seeds the generators that Keras's initialisers draw from, and restores them afterwards."""
-    with KERAS_LOCK:
+    key = keys.derive(seed, "initial weights")
+    generator = keras.random.SeedGenerator(int(key[0]) >> 1, name="initial_weights")
+    with KERAS_LOCK, keras_global("global_seed_generator", generator):
         python_state, numpy_state = random.getstate(), np.random.get_state()
-        key = keys.derive(seed, "initial weights")
         random.seed(key.tobytes())
         np.random.seed(key)
         # Other threads draw from `random` too (a Dask worker's do), so Keras gets its own.
@@ -46,12 +63,35 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def build(model_fn: ModelFn, seed: int = 0, example: Tree = None) -> keras.Model:
-    """A new model with the seed's initial weights. It sees `example` if it has none without."""
+    """A new model with the seed's initial weights. It sees `example` if it has none without.
+
+    Keras's automatic names start afresh, so that a metric is `auc` every time, and never `auc_7`.
+    """
     if isinstance(model_fn, keras.Layer) or not callable(model_fn):
         raise TypeError(
             f"model_fn must be a function that builds the model, not a {type(model_fn).__name__}. "
             f"Pass model_fn itself, without calling it:\n{_CURE}"
         )
+    with contextlib.suppress(ValueError), _naming(afresh=lambda prefix: True):
+        return _build(model_fn, seed, example)
+    # A layer that the caller holds may have one of those names. Any other error comes again.
+    with _naming(afresh=_METRIC_NAMES.__contains__):
+        return _build(model_fn, seed, example)
+
+
+@contextlib.contextmanager
+def _naming(afresh: Callable[[str], bool]) -> Iterator[None]:
+    """Inside, Keras counts the chosen names from 0. Later names avoid those that it gave."""
+    name, fresh = "object_name_uids", collections.defaultdict[str, int](int)
+    counts = global_state.get_global_attribute(name, fresh.copy(), set_to_default=True)
+    fresh |= {prefix: count for prefix, count in counts.items() if not afresh(prefix)}
+    with keras_global(name, fresh):
+        yield
+    for prefix in fresh.keys() - _METRIC_NAMES:
+        counts[prefix] = max(counts[prefix], fresh[prefix])
+
+
+def _build(model_fn: ModelFn, seed: int, example: Tree) -> keras.Model:
     with _seeded(seed):
         model = model_fn()
         if not isinstance(model, keras.Model):
@@ -60,13 +100,28 @@ def build(model_fn: ModelFn, seed: int = 0, example: Tree = None) -> keras.Model
             raise TypeError(f"model_fn's model is not compiled, so it has no loss:\n{_CURE}")
         refuse_override(model, "train_step")
         if example is not None and not model.built:
-            model(trees.map(keras.ops.convert_to_tensor, example))
+            x = trees.map(keras.ops.convert_to_tensor, example)
+            for training in (False, True):  # Some layers may be used in only one of the two.
+                with keras.StatelessScope():
+                    predict(model, x, training)
+            model._clear_losses()
+    for layer in layers_of(model):
+        if getattr(layer, "stateful", False):
+            raise ModelError(
+                f"{layer.name} carries its state from one batch to the next, but a client's "
+                "batches are shuffled and vary in size. Pass stateful=False."
+            )
     return model
+
+
+def predict(model: keras.Model, x: Tree, training: bool) -> Tree:
+    """The model's outputs, as Keras's own steps ask for them."""
+    return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
 def refuse_override(model: keras.Model, method: str) -> None:
     """Raises if the model has a step of its own, which the workbench would not run."""
-    if getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method):
+    if overrides(model, method):
         raise TypeError(
             f"{type(model).__name__} overrides {method}, which federated training cannot run. Move "
             "a custom loss into compute_loss or add_loss, and a custom update into an Optimizer "
@@ -97,24 +152,26 @@ def example_of(input_spec: Tree) -> Tree:
 
 
 def architecture(model: keras.Model) -> dict[str, Any]:
-    """What defines a model, as plain data, without the names that Keras numbers anew each time."""
-    layers = [[type(layer).__name__, _settings(layer)] for layer in layers_of(model)]
-    compiled = model.get_compile_config() or {}
-    return {
-        "layers": layers,
-        "shapes": [list(w.shape) for w in (*model.trainable_weights, *model.non_trainable_weights)],
-        **{
-            k: _plain(compiled.get(k))
-            for k in ("loss", "loss_weights", "metrics", "weighted_metrics")
-        },
-    }
+    """What defines a model, as plain data, without the names of its layers."""
+    compiled = model._compile_config.config
+    weights = model.trainable_weights + model.non_trainable_weights
+    with KERAS_LOCK, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That a lambda is unsafe to save: nothing is being saved.
+        return {
+            "layers": [[type(layer).__name__, _settings(layer)] for layer in layers_of(model)],
+            "shapes": [list(w.shape) for w in weights],
+            **{
+                name: _plain(compiled[name])
+                for name in ("loss", "loss_weights", "metrics", "weighted_metrics")
+            },
+        }
 
 
-def _settings(layer: keras.Layer) -> Any:
-    if isinstance(layer, keras.Model):  # Its layers speak for it.
+def _settings(thing: Any) -> Any:
+    if isinstance(thing, keras.Model):  # Its layers speak for it.
         return None
     try:
-        return _plain(layer.get_config())
+        return _plain(thing.get_config())
     except (NotImplementedError, TypeError, ValueError):  # It cannot be saved, but it can train.
         return None
 
@@ -122,23 +179,13 @@ def _settings(layer: keras.Layer) -> Any:
 def _plain(value: Any) -> Any:
     incidental = ("name", "module", "registered_name", "shared_object_id", "build_config", "code")
     if isinstance(value, Mapping):
+        if value.get("class_name") in ("__numpy__", "__tensor__"):  # Such as pretrained vectors.
+            return "array"
         return {str(k): _plain(v) for k, v in value.items() if k not in incidental}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return value if isinstance(value, str | int | float | None) else type(value).__name__
-
-
-def copy_of(model: keras.Model) -> keras.Model:
-    """A compiled model like this one that shares no layer with it. Its weights are not copied."""
-    custom = {type(layer).__name__: type(layer) for layer in layers_of(model)}
-    used = keras.tree.flatten(
-        [model.loss, model.metrics, getattr(model._compile_metrics, "_user_metrics", None)]
-    )
-    custom |= {
-        getattr(u, "__name__", type(u).__name__): u if hasattr(u, "__name__") else type(u)
-        for u in used
-        if callable(u)
-    }
-    with _seeded(0):
-        config = keras.saving.serialize_keras_object(model)
-        return keras.saving.deserialize_keras_object(config, custom, safe_mode=False)
+    if isinstance(value, keras.Loss | keras.Metric):
+        return [type(value).__name__, _settings(value)]
+    if isinstance(value, str | int | float | None):
+        return value
+    return getattr(value, "__name__", type(value).__name__)

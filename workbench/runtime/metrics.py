@@ -6,13 +6,17 @@ import keras
 import numpy as np
 from keras import ops
 
-from workbench.runtime import trees
+from workbench.runtime import losses, trees
 from workbench.runtime.backend import engine
 from workbench.runtime.building import KERAS_LOCK
+from workbench.runtime.layers import overrides
 from workbench.runtime.trees import Tensor, Tree
 
 Tally = dict[str, Tree]
-"""`num_examples`, `num_batches`, `losses` (each times its examples) and metrics' `variables`."""
+"""`num_examples`, `num_batches`, `losses` (each times its examples) and the metrics' `variables`.
+
+One from evaluation also has the `sums` of the loss's `terms`.
+"""
 
 
 class Metrics:
@@ -26,32 +30,43 @@ class Metrics:
         return list(self._model._compile_loss.metrics) if self._model._compile_loss else []
 
     @property
-    def tracked(self) -> list[keras.Metric]:
-        """The compiled metrics and those of layers."""
-        losses = {id(m) for m in (self._model._loss_tracker, *self._output_losses)}
-        return [m for m in self._model.metrics if id(m) not in losses]
+    def _tracked(self) -> list[keras.Metric]:
+        """The container of the compiled metrics, and the metrics of layers."""
+        of_losses = {id(m) for m in (self._model._loss_tracker, *self._output_losses)}
+        return [m for m in self._model.metrics if id(m) not in of_losses]
 
     @property
-    def _variables(self) -> list[keras.Variable]:
-        return list({id(v): v for m in self.tracked for v in m.variables}.values())
+    def each(self) -> list[keras.Metric]:
+        """Every metric but the losses."""
+        compiled = self._model._compile_metrics
+        return [m for t in self._tracked for m in (t.metrics if t is compiled else [t])]
 
-    def zero(self) -> Tally:
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return list({id(v): v for m in self._tracked for v in m.variables}.values())
+
+    def zero(self, training: bool = True) -> Tally:
         names = ["loss", *(m.name for m in self._output_losses)]
+        terms = [ops.zeros(3, "float32") for _ in losses.summands(self._model)]
         return {
             "num_examples": ops.zeros((), "int32"),
             "num_batches": ops.zeros((), "int32"),
             "losses": {name: ops.zeros((), "float32") for name in names},
-            "variables": trees.zeros_like(self._variables),
+            "variables": trees.zeros_like(self.variables),
+            **({} if training else {"terms": terms}),
         }
 
     def reset(self, scope: keras.StatelessScope) -> None:
-        for variable in self._model.metrics_variables:
+        of_losses = [v for metric in self._output_losses for v in metric.variables]
+        for variable in self.variables + of_losses:
             scope.add_update((variable, trees.zeros_like(variable)))
 
-    def update(self, x: Tree, y: Tree, outputs: Tree, sample_weight: Tree, real: Tensor) -> None:
+    def update(
+        self, x: Tree, y: Tree, outputs: Tree, sample_weight: Tree, real: Tensor = None
+    ) -> None:
         """Counts one batch. If it is padded, `real` is 1 for the rows that count, else 0."""
         compiled = self._model._compile_metrics
-        if type(self._model).compute_metrics is not keras.Model.compute_metrics:
+        if overrides(self._model, "compute_metrics"):
             self._model.compute_metrics(x, y, outputs, sample_weight)
         elif compiled is not None and real is None:
             compiled.update_state(y, outputs, sample_weight)
@@ -64,36 +79,56 @@ class Metrics:
                 if group:
                     group.update_state(y, outputs, weight)
 
-    def read(self, scope: keras.StatelessScope, loss: Tensor, examples: Tensor) -> Tally:
+    def read(
+        self,
+        scope: keras.StatelessScope,
+        loss: Tensor,
+        examples: Tensor,
+        terms: list[losses.Term] | None,
+    ) -> Tally:
         """The tally of the one batch that the scope has seen since `reset`."""
-        losses = {"loss": loss, **{m.name: m.result() for m in self._output_losses}}
-        weight = ops.cast(examples, "float32")
-        return {
+        values = {"loss": loss, **{m.name: m.result() for m in self._output_losses}}
+        rows = ops.cast(examples, "float32")
+        tally = {
             "num_examples": ops.cast(examples, "int32"),
             "num_batches": ops.ones((), "int32"),
-            "losses": {name: ops.cast(value, "float32") * weight for name, value in losses.items()},
-            "variables": [ops.cast(scope.get_current_value(v), v.dtype) for v in self._variables],
+            "losses": {name: ops.cast(value, "float32") * rows for name, value in values.items()},
+            "variables": [ops.cast(scope.get_current_value(v), v.dtype) for v in self.variables],
         }
+        if terms is not None:
+            tally["terms"] = [term.sums(rows) for term in terms if losses.summands(self._model)]
+        return tally
+
+    def loss_values(self, tally: Tally) -> dict[str, float]:
+        """The loss and each output's loss: means over the batches, weighted by their examples.
+
+        In evaluation, a term that is a sum, or a mean over tokens or weights, is that of one batch.
+        """
+        examples = int(tally["num_examples"]) or np.nan
+        results = {name: float(total) / examples for name, total in tally["losses"].items()}
+        for i, sums in enumerate(tally.get("terms", ())):
+            loss, weight = losses.summands(self._model)[i]
+            by_rows, total, size = np.asarray(sums, float).tolist()
+            pooled = total if loss.reduction == "sum" or not size else total / size
+            results["loss"] += weight * (pooled - by_rows / examples)
+            if self._output_losses:
+                results[self._output_losses[i].name] += pooled - by_rows / examples
+        return results
 
     def _keras_results(self, values: list[Tensor]) -> dict[str, Tensor]:
         results: dict[str, Tensor] = {}
-        with KERAS_LOCK, keras.StatelessScope(list(zip(self._variables, values, strict=True))):
-            for metric in self.tracked:
-                result = metric.result()
+        with KERAS_LOCK, keras.StatelessScope(list(zip(self.variables, values, strict=True))):
+            for metric in self._tracked:
+                result = trees.map(_current, metric.result())
                 results |= result if isinstance(result, dict) else {metric.name: result}
         return results
 
     def finalize(self, tally: Tally) -> dict[str, Any]:
         """The metrics of a summed tally, as Python numbers. Without examples they are NaN."""
-        examples = int(tally["num_examples"])
-        results = {
-            name: float(total) / (examples or np.nan) for name, total in tally["losses"].items()
-        }
-        if variables := self._variables:
-            values = [
-                np.asarray(x, v.dtype) for x, v in zip(tally["variables"], variables, strict=True)
-            ]
-            for name, result in self._results(values).items():
+        examples, results = int(tally["num_examples"]), self.loss_values(tally)
+        if variables := self.variables:
+            sums = zip(tally["variables"], variables, strict=True)
+            for name, result in self._results([np.asarray(x, v.dtype) for x, v in sums]).items():
                 results[name] = np.where(examples > 0, result, np.nan).tolist()
         return {
             "loss": results.pop("loss"),
@@ -101,3 +136,8 @@ class Metrics:
             "num_examples": examples,
             "num_batches": int(tally["num_batches"]),
         }
+
+
+def _current(result: Any) -> Tensor:
+    """A metric may return its variable, which has the scope's value only inside the scope."""
+    return result.value if isinstance(result, keras.Variable) else result

@@ -1,9 +1,11 @@
-"""What is known of a model without running it: whether padding can change its results."""
+"""What is known of a model without running it: whether its results depend on the batch."""
 
 import keras
 
-from workbench.runtime.model import PureModel
-from workbench.runtime.weights import layers_of
+from workbench.runtime import losses
+from workbench.runtime.layers import layers_of, overrides, stock_name
+from workbench.runtime.model import Batch, PureModel
+from workbench.runtime.trees import Tree
 
 _ROW_WISE_LAYERS = {
     *("InputLayer", "Sequential", "Functional", "Identity", "Dense", "EinsumDense", "Embedding"),
@@ -36,12 +38,13 @@ _COUNTING_METRICS = {
     *("AUC", "Precision", "Recall"),
     *("TruePositives", "TrueNegatives", "FalsePositives", "FalseNegatives"),
 }
-
-
-def stock_name(thing: object) -> str | None:
-    """The name of a function, or of an object's class, if Keras itself defines it."""
-    named = thing if hasattr(thing, "__name__") else type(thing)
-    return named.__name__ if str(named.__module__).startswith("keras.") else None
+_SUMMING_METRICS = {
+    *_COUNTING_METRICS,
+    *("F1Score", "FBetaScore", "R2Score", "RootMeanSquaredError"),
+    *("IoU", "BinaryIoU", "MeanIoU", "OneHotIoU", "OneHotMeanIoU"),
+    *("PrecisionAtRecall", "RecallAtPrecision"),
+    *("SensitivityAtSpecificity", "SpecificityAtSensitivity"),
+}
 
 
 def _layer_is_row_wise(layer: keras.Layer, batch_norm: str) -> bool:
@@ -58,54 +61,65 @@ def _layer_is_row_wise(layer: keras.Layer, batch_norm: str) -> bool:
             axis is None or axis > 0 or axis == -1
             for axis in keras.tree.flatten(getattr(layer, "axis", None))
         )
-        and not any(
-            getattr(layer, name, 0) for name in ("activity_regularizer", "mask_zero", "stateful")
-        )
+        and not any(getattr(layer, name, 0) for name in ("activity_regularizer", "mask_zero"))
     )
 
 
-def _is_row_wise(function: object, options: dict[str, object]) -> bool:
+def _function_of(wrapper: keras.Loss | keras.Metric) -> str | None:
+    """The name of the function of Keras's that a loss or a metric of Keras's applies."""
+    function = getattr(wrapper, "fn", None) or getattr(wrapper, "_fn", None)
+    return stock_name(function) if stock_name(wrapper) else None
+
+
+def _is_row_wise(wrapper: keras.Loss | keras.Metric) -> bool:
+    options = losses.options_of(wrapper)
     return (
-        stock_name(function) in ROW_WISE_FUNCTIONS
-        and options.get("axis", -1) == -1
+        _function_of(wrapper) in ROW_WISE_FUNCTIONS
+        and options.get("axis", getattr(wrapper, "axis", -1)) == -1
         and options.get("ignore_class") is None
     )
 
 
-def is_mean_over_rows(model: PureModel) -> bool:
-    """Whether each loss is known to be a plain mean, so that batches add up to the pooled loss."""
-    compiled = model.keras._compile_loss
-    masks = any(
-        getattr(layer, "mask_zero", False) or stock_name(layer) == "Masking"
-        for layer in layers_of(model.keras)
+def has_batch_loss(model: PureModel) -> bool:
+    """Whether a loss is one of Keras's that are known to compare the rows of a batch."""
+    return any(
+        _function_of(loss) in ("dice", "tversky", "circle")
+        and losses.options_of(loss).get("axis") is None
+        for loss, _ in losses.summands(model.keras)
     )
+
+
+def adds_up(model: PureModel) -> bool:
+    """Whether the compiled losses and metrics are known to add up over batches."""
+    summands = losses.summands(model.keras)
     return (
-        compiled is not None
-        and not masks
-        and type(model.keras).compute_loss is keras.Model.compute_loss
+        bool(summands)
+        and not overrides(model.keras, "compute_metrics")
+        and all(_function_of(loss) in ROW_WISE_FUNCTIONS for loss, _ in summands)
         and all(
-            stock_name(loss)
-            and _is_row_wise(getattr(loss, "fn", None), getattr(loss, "_fn_kwargs", {}))
-            and loss.reduction in ("sum_over_batch_size", "mean")
-            for _, loss, _, _ in compiled._flat_losses
+            _function_of(metric) in ROW_WISE_FUNCTIONS or stock_name(metric) in _SUMMING_METRICS
+            for metric in model.metrics.each
         )
     )
 
 
-def can_pad(model: PureModel, outputs: object) -> bool:
+def can_pad(model: PureModel, batch: Batch, outputs: Tree) -> bool:
     """Whether rows of zero weight are known to change neither the loss nor a metric."""
-    rank = len(getattr(outputs, "shape", ()))
-    compiled = model.keras._compile_metrics
+    if any(keras.tree.is_nested(part) for part in (batch.y, batch.sample_weight, outputs)):
+        return False
+    rank = len(outputs.shape)
 
-    def metric_is_row_wise(metric: keras.Metric) -> bool:
-        if stock_name(metric) in _COUNTING_METRICS:
-            return rank == 2 and getattr(metric, "top_k", None) is None
-        options = {"axis": getattr(metric, "axis", -1), **getattr(metric, "_fn_kwargs", {})}
-        return bool(stock_name(metric)) and _is_row_wise(getattr(metric, "_fn", None), options)
+    def counts_rows(metric: keras.Metric) -> bool:
+        plain = rank == 2 and getattr(metric, "top_k", None) is None
+        return plain and stock_name(metric) in _COUNTING_METRICS
 
     return (
         rank in (2, 3)
-        and is_mean_over_rows(model)
+        and adds_up(model)
         and all(_layer_is_row_wise(layer, model.batch_norm) for layer in layers_of(model.keras))
-        and all(metric_is_row_wise(metric) for metric in (compiled.metrics if compiled else ()))
+        and all(_is_row_wise(metric) or counts_rows(metric) for metric in model.metrics.each)
+        and all(
+            _is_row_wise(loss) and loss.reduction in ("sum_over_batch_size", "mean")
+            for loss, _ in losses.summands(model.keras)
+        )
     )

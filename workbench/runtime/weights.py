@@ -1,11 +1,13 @@
 """A model's weights, and the part that each plays in a federated round."""
 
 import dataclasses
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
 
+from workbench.runtime.layers import ModelError, layers_of, stock_name
 from workbench.runtime.trees import Tensor
 
 BATCH_NORM = ("average", "local", "frozen")
@@ -35,6 +37,14 @@ class ModelWeights(NamedTuple):
         require_shapes(values, variables)
         for variable, value in zip(variables, values, strict=True):
             variable.assign(keras.ops.copy(value))
+        refresh(model)
+
+
+def refresh(model: keras.Model) -> None:
+    """Has normalisation layers, which compute with a copy of their weights, read them again."""
+    for layer in layers_of(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
 
 
 def require_shapes(values: Sequence[Any], variables: Sequence[Any]) -> None:
@@ -67,19 +77,14 @@ class Layout:
         local = {id(w) for c in local_layers for layer in _chosen(model, c) for w in layer.weights}
         roles = {id(w): "local" if id(w) in local else "shared" for w in model.trainable_weights}
         for layer in layers_of(model):
-            normalises = isinstance(layer, keras.layers.BatchNormalization)
-            constant = isinstance(layer, keras.layers.Normalization) or not layer.trainable
-            inner = {id(w) for sublayer in layers_of(layer)[1:] for w in sublayer.weights}
-            for weight in (w for w in layer.non_trainable_weights if id(w) not in inner):
-                stays = id(weight) in local or (normalises and batch_norm == "local")
-                if constant or (normalises and batch_norm == "frozen"):
-                    roles[id(weight)] = "frozen"
-                else:
-                    roles[id(weight)] = "local_statistics" if stays else "statistics"
+            stays = batch_norm == "local" and isinstance(layer, keras.layers.BatchNormalization)
+            for weight in _statistics(layer, batch_norm):
+                own = stays or id(weight) in local
+                roles.setdefault(id(weight), "local_statistics" if own else "statistics")
         weights = [*model.trainable_weights, *model.non_trainable_weights]
-        layout = cls(tuple(roles[id(w)] for w in weights))
+        layout = cls(tuple(roles.get(id(w), "frozen") for w in weights))
         if "shared" not in layout.roles:
-            raise ValueError(
+            raise ModelError(
                 "The model has no trainable weight for clients to share. Unfreeze a layer, or "
                 "name fewer local_layers."
             )
@@ -103,22 +108,26 @@ class Layout:
         return ModelWeights(flat[:trainable], flat[trainable:])
 
 
-def layers_of(layer: keras.Layer) -> list[keras.Layer]:
-    """The layer and every layer inside it, each once."""
-    return list(layer._flatten_layers())
+def _statistics(layer: keras.Layer, batch_norm: str) -> list[keras.Variable]:
+    """The layer's own weights that its forward pass may update."""
+    if isinstance(layer, keras.layers.BatchNormalization):
+        constant = batch_norm == "frozen"
+    else:
+        constant = bool(stock_name(layer)) or isinstance(layer, keras.layers.Normalization)
+    return [] if constant or not layer.trainable else layer._non_trainable_variables
 
 
 def _chosen(model: keras.Model, choice: LayerChoice) -> list[keras.Layer]:
     """The layers that a name, a class or a position in `model.layers` stands for."""
     if isinstance(choice, type):
         found = [layer for layer in layers_of(model) if isinstance(layer, choice)]
-    elif isinstance(choice, int):
-        found = model.layers[choice:][:1] if choice >= -len(model.layers) else []
+    elif isinstance(choice, numbers.Integral):
+        found = model.layers[choice:][:1] if int(choice) >= -len(model.layers) else []
     else:
         found = [layer for layer in layers_of(model) if layer.name == choice]
     if not any(layer.weights for layer in found):
         names = [layer.name for layer in layers_of(model)[1:] if layer.weights]
-        raise ValueError(
+        raise ModelError(
             f"local_layers: {choice!r} is no layer with weights. Give a name that model_fn sets "
             f"(this model has {names}), a position in model.layers such as -1, or a layer class."
         )

@@ -9,7 +9,7 @@ _MOST_NAMED = 20
 
 
 def plot_spread(table: Evaluation) -> Picture:
-    """Each client as a dot, in order of its value, beside the pooled figure and the clients' mean."""
+    """Each client as a dot, in order of its value, beside the pooled figure and their mean."""
     names = [name for name, value in table.pooled.items() if np.ndim(value) == 0][:4]
     picture, axes = figure(len(names), squeeze=False)
     for ax, name in zip(axes[0], names, strict=True):
