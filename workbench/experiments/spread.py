@@ -12,7 +12,6 @@ from workbench.algorithms import build_weighted_fed_avg
 from workbench.algorithms import state as states
 from workbench.algorithms.evaluation import Evaluator
 from workbench.algorithms.process import LearningProcess
-from workbench.algorithms.setup import Setup
 from workbench.algorithms.site import Site
 from workbench.algorithms.state import ServerState
 from workbench.data.federated import FederatedData
@@ -110,8 +109,9 @@ def _trainer(
             "hparams={'client_learning_rate': 0.01}."
         )
     model = run.pure_model
-    options = {"batch_norm": model.batch_norm, "local_layers": model.local_layers}
-    plain: Setup = build_weighted_fed_avg(model.model_fn, build_sgdm(), **options).setup
+    plain = build_weighted_fed_avg(
+        model.model_fn, build_sgdm(), batch_norm=model.batch_norm, local_layers=model.local_layers
+    ).setup
     process = LearningProcess(dataclasses.replace(plain, model=model))
     fresh = states.starting_from(process.setup, run.state.seed, run.state.weights)
     return process, process.set_hparams(run.state._replace(algorithm=fresh.algorithm), hparams)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from workbench.runtime import building, copying, dropout, keys, pooling, losses, trees
+from workbench.runtime import building, copying, dropout, keys, losses, pooling, trees
 from workbench.runtime.building import KERAS_LOCK, ModelFn
 from workbench.runtime.layers import ModelError, calling, layers_of
 from workbench.runtime.metrics import Metrics, Tally

@@ -119,6 +119,7 @@ def _statistics(layer: keras.Layer, batch_norm: str) -> list[keras.Variable]:
 
 def _chosen(model: keras.Model, choice: LayerChoice) -> list[keras.Layer]:
     """The layers that a name, a class or a position in `model.layers` stands for."""
+    found: list[Any]
     if isinstance(choice, type):
         found = [layer for layer in layers_of(model) if isinstance(layer, choice)]
     elif isinstance(choice, numbers.Integral):
