@@ -81,7 +81,7 @@ AGGREGATORS = {
     "robust": Aggregator("robust_aggregator()", True),
     "secure": Aggregator("secure_aggregator()", True),
     "compressed": Aggregator("quantization(wb.aggregators.mean(), bits=4)", True),
-    "private": Aggregator("dp_aggregator({noise}, clients_per_round={cohort})", False),
+    "private": Aggregator("dp_aggregator({noise}, {cohort}, count_stddev={noise})", False),
 }
 
 
