@@ -259,7 +259,7 @@ def in_keras(case, start):
     """The model with these weights, ready for eager steps of plain SGD by Keras itself."""
     model = building.build(case.model_fn, example=case.data[0])
     start.assign_weights_to(model)
-    settings = {"optimizer": keras.optimizers.SGD(RATE), "run_eagerly": True}
+    settings = {"optimizer": keras.optimizers.SGD(RATE), "run_eagerly": True, "jit_compile": False}
     model.compile(**model._compile_config.config | settings)
     return model
 

@@ -31,7 +31,9 @@ import workbench as wb
 # Keras says so of its own LSTM, which does use the mask.
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 
-NAMES = [name for name in ZOO if ON_TENSORFLOW or name != "text"]
+# On JAX there is no text, and Keras's own steps lose or fail on the metrics of these models.
+NOT_ON_JAX = ("text", "add_loss", "only add_loss")
+NAMES = [name for name in ZOO if ON_TENSORFLOW or name not in NOT_ON_JAX]
 KEY_MODELS = ["subclassed", "named heads", "masked lstm"]
 
 
