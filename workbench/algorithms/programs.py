@@ -5,7 +5,6 @@ import functools
 import threading
 from typing import Any, NamedTuple
 
-import optree
 from keras import ops
 
 from workbench.algorithms import server
@@ -41,8 +40,10 @@ class Programs:
         self.add = engine.Compiled(trees.add)
         # A stack's length varies and an aggregator may want to know it, so that decodes eagerly.
         eager = not all(aggregator.streams for aggregator in setup.aggregators.values())
-        steps = [functools.partial(f, setup) for f in (server.decode, server.finish)]
-        self.decode, self.finish = steps if eager else map(engine.Compiled, steps)
+        steps: list[Any] = [functools.partial(f, setup) for f in (server.decode, server.finish)]
+        self.decode: Any
+        self.finish: Any
+        self.decode, self.finish = steps if eager else [*map(engine.Compiled, steps)]
         self.distribute = engine.Compiled(setup.distributor.next) if setup.distributor else None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +51,7 @@ class Programs:
 
     def fit(self, client: ClientId, rows: Batch) -> Fit:
         """What the model does with rows like these."""
-        leaves, structure = optree.tree_flatten(rows)
+        leaves, structure = trees.flatten(rows)
         key = structure, *((leaf.shape[1:], leaf.dtype) for leaf in leaves)
         with self._lock:
             if key not in self._fits:

@@ -128,7 +128,7 @@ class Round:
     def _finish(self, earlier: dict[str, Aggregate], done: Done | None) -> LearningProcessOutput:
         held = self.server._replace(cohort_size=np.int32(len(self.usable)))
         totals = _totals(done) if done else server.no_messages(self.setup, held)
-        statistics = done.summed["statistics"] if done else ([], np.float32(1))
+        statistics: Tree = done.summed["statistics"] if done else ([], np.float32(1))
         with engine.on(self.site.devices[0]):
             new = self.site.programs.finish(held, earlier, totals, statistics, self._key("server"))
         clients = self.state.clients

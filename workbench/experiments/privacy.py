@@ -33,10 +33,10 @@ class Accountant:
                 f"a cohort of this run has {size:.10g} clients"
                 f"{' on average' if isinstance(sampler, Poisson) else ''}. Make the two agree."
             )
-        self.delta = float(delta)
+        self.delta: float = float(delta)
         poisson = isinstance(sampler, Poisson)
-        self.adjacency = "add or remove one client" if poisson else "replace one client"
-        self._round = _one_round(float(privacy.noise_multiplier), sampler, population)
+        self.adjacency: str = "add or remove one client" if poisson else "replace one client"
+        self._round: Any = _one_round(float(privacy.noise_multiplier), sampler, population)
 
     def epsilon(self, rounds: int) -> float:
         """After that many rounds. Without noise it is infinite."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
 from workbench.data.checks import check_whole
 from workbench.data.examples import as_examples, num_rows
@@ -111,7 +110,7 @@ class GivenFeed(Feed):
 
 
 def _form(batch: Batch) -> Any:
-    leaves, structure = optree.tree_flatten(batch)
+    leaves, structure = trees.flatten(batch)
     return structure, [leaf.ndim for leaf in leaves]
 
 

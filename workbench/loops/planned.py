@@ -108,11 +108,11 @@ def _numbered(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return piece, np.arange(len(piece)) - starts(lengths)[piece]
 
 
-def _each(name: str, setting: PerClient, ids: Sequence[ClientId]) -> np.ndarray:
+def _each(name: str, setting: Any, ids: Sequence[ClientId]) -> np.ndarray:
     if hasattr(setting, "keys"):
-        if missing := [client for client in ids if client not in setting]:  # type: ignore[operator]
+        if missing := [client for client in ids if client not in setting]:
             raise ValueError(f"{name} has no entry for client {missing[0]!r}. Give one for each.")
-        setting = setting.__getitem__  # type: ignore[union-attr]
+        setting = setting.__getitem__
     if not callable(setting):
         check_whole(name, setting, 1)
         return np.full(len(ids), setting)

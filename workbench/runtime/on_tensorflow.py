@@ -30,11 +30,11 @@ tf.get_logger().addFilter(
 
 def trace(function: Callable[..., Tree], specs: Tree, **options: Any) -> "Traced":
     """Traces `function(*args)` once, for arguments like the nest of `tf.TensorSpec`s."""
-    flat_specs, structure = optree.tree_flatten(specs)
+    flat_specs, structure = trees.flatten(specs)
     results = []
 
     def flat(*leaves: Tensor) -> list[Tensor]:
-        outputs, result = optree.tree_flatten(function(*structure.unflatten(leaves)))
+        outputs, result = trees.flatten(function(*structure.unflatten(leaves)))
         results.append(result)
         return outputs
 
@@ -79,9 +79,9 @@ class Compiled:
         self._lock = threading.Lock()
 
     def __call__(self, *args: Tree) -> Tree:
-        leaves, structure = optree.tree_flatten(args)
-        leaves = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in leaves]
-        loose = len(optree.tree_leaves(args[: self._any_length]))
+        leaves, structure = trees.flatten(args)
+        leaves = [x if isinstance(x, tf.Tensor) else tensor(x) for x in leaves]
+        loose = len(trees.leaves(args[: self._any_length]))
         key = structure, *((x.dtype, x._shape_tuple()[i < loose :]) for i, x in enumerate(leaves))
         with self._lock:
             if (graph := self._graphs.get(key)) is None:
@@ -128,7 +128,7 @@ def sealed(function: Callable[..., Tree]) -> Callable[..., Tree]:
 
 def gradient(function: Callable[[Tree], tuple[Tensor, Tree]], at: Tree) -> tuple[Tree, Tree]:
     """The gradient of `function`'s first result (None where unconnected), and its second."""
-    leaves, structure = optree.tree_flatten(at)
+    leaves, structure = trees.flatten(at)
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         # Equal tensors may be one object, which the tape would take for one weight.
         leaves = [tf.identity(leaf) for leaf in leaves]
@@ -140,7 +140,7 @@ def gradient(function: Callable[[Tree], tuple[Tensor, Tree]], at: Tree) -> tuple
 
 def repeat(count: Tensor, body: Callable[[Tensor, Tree], Tree], carry: Tree) -> Tree:
     """`for i in range(count): carry = body(i, carry)`, inside a graph."""
-    leaves, structure = optree.tree_flatten(carry)
+    leaves, structure = trees.flatten(carry)
 
     def advance(i: Tensor, *leaves: Tensor) -> list[Tensor]:
         return [i + 1, *structure.flatten_up_to(body(i, structure.unflatten(leaves)))]
@@ -155,7 +155,7 @@ def switch(index: Tensor, branches: Sequence[Callable[[], Tree]], like: Tree) ->
     """`branches[index]()`, each of which returns a nest `like` the one given."""
     structure = optree.tree_structure(like)
     flat = [lambda branch=branch: structure.flatten_up_to(branch()) for branch in branches]
-    return structure.unflatten(optree.tree_leaves(tf.switch_case(index, flat)))
+    return structure.unflatten(trees.leaves(tf.switch_case(index, flat)))
 
 
 def take(array: Tensor, indices: Tensor) -> Tensor:

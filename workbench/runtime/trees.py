@@ -65,6 +65,11 @@ def to_numpy(tree: Tree) -> Tree:
     return map(np.array, tree)
 
 
+def flatten(tree: Tree) -> tuple[list[Tensor], optree.PyTreeSpec]:
+    """The leaves, and the structure that holds them."""
+    return optree.tree_flatten(tree)
+
+
 def refill(like: Tree, values: Iterable[Any]) -> Tree:
     """The nest `like` with other leaves."""
     return optree.tree_structure(like).unflatten(values)

@@ -53,7 +53,7 @@ def plain(text: object) -> str:
 
 def legend(ax: Axes, **options: Any) -> None:
     """Adds a legend that also shows labels with a leading underscore."""
-    handles = [*ax.lines, *ax.collections, *ax.containers]
+    handles: list[Any] = [*ax.lines, *ax.collections, *ax.containers]
     named = [h for h in handles if not str(h.get_label()).startswith(("_child", "_no", "_cont"))]
     labels = ["\u200b" + str(h.get_label()) for h in named]
     ax.legend(named, labels, **{"frameon": False, "fontsize": "small", **options})
