@@ -7,5 +7,5 @@ on_three = run(process, devices=cpus[:3])
 numbers = [0.5, 2e-8, 2e-8]
 
 # %% exercise-3
-nudged = wb.first_divergence(base, run(process, hparams={"client_learning_rate": 0.2002}))
-wb.views.show(plot_gaps(gaps | {"rate 0.2002": nudged.gaps}))
+nudged = wb.first_divergence(base, run(process, 10, hparams={"client_learning_rate": 0.2002}))
+wb.views.show(plot_gaps(gaps | {"rate 0.2002": nudged.sampled_gaps}))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import keras
 import pytest
-from problems import classifier, clients, sgd
+from problems import classifier, clients, needs_tensorflow, sgd
 
 import workbench as wb
 from workbench.runtime.devices import resolve
@@ -54,6 +54,16 @@ def test_bad_devices_are_errors(devices, error, message):
     process = wb.algorithms.build_weighted_fed_avg(classifier, sgd(0.1))
     with pytest.raises(error, match=message):
         wb.train(process, clients(), rounds=1, devices=devices)
+
+
+@needs_tensorflow
+def test_a_strategys_scope_is_refused():
+    import tensorflow as tf
+
+    strategy = tf.distribute.OneDeviceStrategy("CPU:0")
+    with strategy.scope(), pytest.raises(ValueError, match="outside the scope"):
+        resolve(strategy)
+    assert resolve(strategy) == ("CPU:0",)
 
 
 def test_an_accelerator_is_the_default_and_is_never_mixed_with_a_cpu(monkeypatch):

@@ -41,8 +41,20 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _refuse_strategy_scope() -> None:
+    if backend.NAME == "tensorflow":
+        import tensorflow as tf
+
+        if tf.distribute.has_strategy():
+            raise ValueError(
+                "Inside a strategy's scope Keras divides each loss by the number of replicas. "
+                "Build the process and train outside the scope, and pass devices=strategy."
+            )
+
+
 def resolve(devices: str | Sequence[str] | Any | None) -> tuple[str, ...]:
     """The names behind `devices=`. None is the first accelerator, or else the CPU."""
+    _refuse_strategy_scope()
     present = available()
     if devices is None:
         return (next((name for name in present if not name.startswith("CPU")), present[0]),)
