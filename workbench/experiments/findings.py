@@ -93,7 +93,7 @@ class Audit:
             )
         if layer is None and len(names) == 1:
             return names[0]
-        if layer not in names:
+        if layer is None or layer not in names:
             raise ValueError(f"layer must name one of the random layers {names}, not {layer!r}.")
         return layer
 
