@@ -61,7 +61,7 @@ class _Workers:
     warned: bool = False
 
     def run(self, job: Job, cohort: list[Sequence[Member]]) -> Iterator[Done]:
-        slots: Sequence[str | None] = parcels.slots(self.client) or [None]  # type: ignore[list-item]
+        slots: Sequence[str | None] = parcels.slots(self.client) or [None]
         shared = parcels.share(self.client, job._replace(broadcast=_on_host(job.broadcast)))
 
         def submit(i: int) -> parcels.Call:
@@ -126,7 +126,7 @@ def train_each(
         def send(value: Any) -> str:
             if id(value) not in names:
                 model = value.setup.model if isinstance(value, LearningProcess) else None
-                make = partial(_unpacked, value, model and _traits(model))
+                make = partial(_unpacked, value, _traits(model) if model else None)
                 names[id(value)] = stack.enter_context(parcels.sent(client, make))
             return names[id(value)]
 
@@ -144,7 +144,7 @@ def train_each(
             for call in pending:
                 call.wait()
         pairs = zip(pending, large, strict=True)
-        return [_at_home(*call.result(), given) if call.done else None for call, given in pairs]
+        return [_at_home(given, *call.result()) if call.done else None for call, given in pairs]
 
 
 def _give_weights(model: PureModel, data: FederatedData) -> None:
@@ -172,7 +172,7 @@ def _train(parts: dict[str, str], options: dict[str, Any]) -> tuple[Run, dict[st
     return run, rest, [warning.message for warning in caught]
 
 
-def _at_home(run: Run, rest: dict[str, Any], caught: list[Any], large: dict[str, Any]) -> Run:
+def _at_home(large: dict[str, Any], run: Run, rest: dict[str, Any], caught: list[Any]) -> Run:
     for message in caught:
         warnings.warn(message, stacklevel=2)
     run.state = trees.map(lambda x: engine.tensor(x) if isinstance(x, np.ndarray) else x, run.state)

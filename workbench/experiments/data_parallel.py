@@ -187,7 +187,7 @@ class _Trainer:
                     "dataset_fn's dataset was empty on a later pass. Have a generator start afresh "
                     "each time that it is called."
                 )
-            self._batches, fresh = iter(self._dataset), True  # type: ignore[assignment]
+            self._batches, fresh = iter(self._dataset), True
             if self._steps is None and taken:
                 return
 

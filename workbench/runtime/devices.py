@@ -52,7 +52,7 @@ def _refuse_strategy_scope() -> None:
             )
 
 
-def resolve(devices: str | Sequence[str] | Any | None) -> tuple[str, ...]:
+def resolve(devices: Any) -> tuple[str, ...]:
     """The names behind `devices=`. None is the first accelerator, or else the CPU."""
     _refuse_strategy_scope()
     present = available()

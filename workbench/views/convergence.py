@@ -39,8 +39,9 @@ def plot_runs(runs: Mapping[str, Run], x: str = "round") -> Picture:
             ax.set_xscale("log")
     lines = axes[0, 0].lines
     labels = [f"\u200b{line.get_label()}" for line in lines]
-    where = {"loc": "outside lower center", "ncols": len(columns)}
-    picture.legend(lines, labels, frameon=False, fontsize="small", **where)
+    picture.legend(
+        lines, labels, loc="outside lower center", ncols=len(columns), frameon=False, fontsize=8
+    )
     return picture
 
 
