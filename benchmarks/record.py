@@ -31,7 +31,7 @@ def record(folder, loop, **placing):
         model_fn, wb.optimizers.build_sgdm(0.2), loop=loop
     )
     options = {"clients_per_round": 10, "test_data": test, "progress": False, **placing}
-    wb.train(process, clients, rounds=1, **options)  # So that `seconds` leaves out compiling.
+    wb.train(process, clients, rounds=ROUNDS, **options)  # Compiles all that the run needs.
     run = wb.train(process, clients, rounds=ROUNDS, **options)
     hardware = re.sub(r"\((R|TM)\)", "", run.environment["hardware"])
     width = f"width {run.block_width}" if run.block_width else ""

@@ -51,11 +51,11 @@ def plot_gaps(gaps: Mapping[str, pd.Series | None]) -> Picture:
     None stands for runs with the same bits, which a log scale can show only in its legend.
     """
     picture, ax = figure(size=(9.2, 3.5))
-    for name, gap in gaps.items():
+    for (name, gap), width in zip(gaps.items(), np.linspace(4, 1, len(gaps)), strict=True):
         if gap is None or not gap.any():
             ax.plot([], [], linestyle="none", label=f"{plain(name)}: same bits")
         else:
-            ax.plot(gap.index, gap.where(gap > 0), color=color(name, gaps), label=plain(name))
+            ax.plot(gap.where(gap > 0), color=color(name, gaps), lw=width, label=plain(name))
     ax.set(xlabel="round", ylabel="largest gap in a weight", yscale="log")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     legend(ax, loc="center left", bbox_to_anchor=(1, 0.5))
