@@ -47,7 +47,9 @@ def is_users(thing: Any) -> bool:
     name, file = getattr(module, "__name__", "__main__"), getattr(module, "__file__", None)
     if name.partition(".")[0] in {"workbench", *sys.stdlib_module_names} - {"__main__"}:
         return False
-    return name == "__main__" or not (file or "").startswith(_INSTALLED)
+    # A .pth file or PYTHONPATH may lend libraries from another environment's folder.
+    lent = {"site-packages", "dist-packages"} & set((file or "").split(os.sep))
+    return name == "__main__" or not (lent or (file or "").startswith(_INSTALLED))
 
 
 def short_hash(value: Any) -> str:
