@@ -13,6 +13,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import itertools
 import numbers
 import os
 import site
@@ -32,6 +33,7 @@ OWN = "wb."
 _PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _DEEPEST, _LONGEST = 40, 32
+_MOST_CODE = 20_000  # Functions and classes followed. Paths through a large code base never end.
 # These, and LOAD_METHOD for LOAD_ATTR, depend on layout and on where a module was imported.
 _INCIDENTAL = {"NOP", "PUSH_NULL", "PRECALL", "RESUME", "EXTENDED_ARG", "CACHE"}
 _SPECIAL_METHODS = ("__init__", "__post_init__", "__call__", "__getitem__")
@@ -65,6 +67,7 @@ def describe(value: Any) -> Any:
 class _Walk:
     within: tuple[int, ...] = ()  # The ids of what is being described, against cycles.
     private: bool = False  # Text in a user's code may be a path or a secret, so it is hashed.
+    followed: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
@@ -79,7 +82,9 @@ class _Walk:
             return {"class": type(value).__name__, "digest": short_hash(str(value))}
         if id(value) in self.within or len(self.within) > _DEEPEST:
             return {"class": type(value).__name__}
-        inner = _Walk((*self.within, id(value)), self.private)
+        if callable(value) and self.private and next(self.followed) > _MOST_CODE:
+            return {"class": type(value).__name__}
+        inner = _Walk((*self.within, id(value)), self.private, self.followed)
         if isinstance(value, Mapping | list | tuple | set | frozenset):
             items = inner._collection(value)
             long = self.private and len(value) > _LONGEST
@@ -87,7 +92,7 @@ class _Walk:
         if dataclasses.is_dataclass(value) and is_own(type(value)):
             return {"class": _name(type(value)), **inner._named(_attributes(value))}
         try:
-            return _Walk(inner.within, private=True)._code_or_object(value)
+            return _Walk(inner.within, True, self.followed)._code_or_object(value)
         except Exception:  # Every run is described, and an object that resists must not stop it.
             return {"class": type(value).__name__}
 

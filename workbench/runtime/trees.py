@@ -45,7 +45,8 @@ def zeros_like(specs: Tree) -> Tree:
 def norm(tree: Tree) -> Tensor:
     """The Euclidean norm of all the leaves together, in float32."""
     squares = [ops.sum(ops.square(ops.cast(leaf, "float32"))) for leaf in leaves(tree)]
-    return ops.sqrt(sum(squares, ops.zeros((), "float32")))
+    # TensorFlow would regroup a chain of additions, and not alike in every loop's graph.
+    return ops.sqrt(ops.sum(ops.stack(squares))) if squares else ops.zeros((), "float32")
 
 
 def size(specs: Tree) -> int:
