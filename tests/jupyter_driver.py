@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import nbformat
 
-PATIENCE = 600  # Seconds. Only a failure waits this long.
+PATIENCE = 240  # Seconds. Only a failure waits this long.
 WORKBENCH = [sys.executable, "-c", "from workbench.cli import main; main()"]
 OPTIONS = [
     "--no-browser",

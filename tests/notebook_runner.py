@@ -66,7 +66,7 @@ def execute(path, twice=False):
     answers = [nbformat.v4.new_code_cell(f"{solved[tag]}\n{checks[tag]}") for tag in checks]
     notebook.cells += answers
     resources = {"metadata": {"path": str(path.parent)}}
-    NotebookClient(notebook, timeout=900, record_timing=False, resources=resources).execute()
+    NotebookClient(notebook, timeout=400, record_timing=False, resources=resources).execute()
 
     for tag, answer in zip(checks, answers, strict=True):
         assert printed(answer).endswith("Correct.\n"), f"{tag}: {printed(answer)}"

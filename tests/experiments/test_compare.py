@@ -18,8 +18,8 @@ from problems import (
 from scipy import stats
 
 import workbench as wb
-from workbench.experiments import baselines
-from workbench.experiments.comparison import interval
+from workbench.experiments.studies import baselines
+from workbench.experiments.studies.comparison import interval
 
 DATA, TEST = clients(), examples(40, seed=9)
 OPTIONS = {"rounds": 3, "clients_per_round": 3, "batch_size": 4, "test_data": TEST}

@@ -18,8 +18,8 @@ from hypothesis.extra import numpy as arrays
 from problems import ON_TENSORFLOW, classifier, clients, dropout_model, examples, flat, sgd
 
 import workbench as wb
-from workbench.experiments import folders, frames
 from workbench.experiments.experiment import Session
+from workbench.experiments.stored import folders, frames
 from workbench.runtime import devices
 
 LOOP = "while" if ON_TENSORFLOW else "python"
@@ -339,7 +339,11 @@ def test_a_save_that_fails_at_any_file_keeps_the_old_run(run, saved, monkeypatch
 def test_format_1_still_opens():
     loaded = wb.load_run(FIXTURE, make_run.model_fn, make_run.data())
     assert (loaded.rounds, loaded.fingerprint) == (3, "fa911ea9a1674ded")
-    assert loaded.history["train_loss"].tolist() == [0.7538957066006131, 0.7376191020011902, 0.5801027086046007]
+    assert loaded.history["train_loss"].tolist() == [
+        0.7538957066006131,
+        0.7376191020011902,
+        0.5801027086046007,
+    ]
     assert loaded.history["test_loss"].isna().tolist() == [True, False, False]
     assert set(loaded.clients["client"]) == set(make_run.IDS)
     assert loaded.settings["algorithm"]["server_optimizer"]["learning_rate"] == 0.05

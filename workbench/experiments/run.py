@@ -20,7 +20,7 @@ from workbench.runtime.model import PureModel
 from workbench.runtime.weights import ModelWeights
 
 if TYPE_CHECKING:
-    from workbench.experiments.replay import Replay
+    from workbench.experiments.forensics.replay import Replay
     from workbench.experiments.spread import Evaluation
 
 _CLIENT_COLUMNS = {
@@ -145,13 +145,13 @@ class Run:
 
     def save(self, dir: str | os.PathLike[str]) -> None:
         """Stores the run in a folder of its own, for `wb.load_run`, replacing one saved there."""
-        from workbench.experiments.storage import save
+        from workbench.experiments.stored.storage import save
 
         save(self, dir)
 
     def replay(self, round: int, client: ClientId) -> "Replay":
         """That client's batches, masks, losses and update in that round, computed again."""
-        from workbench.experiments.replay import replay
+        from workbench.experiments.forensics.replay import replay
 
         return replay(self, round, client)
 

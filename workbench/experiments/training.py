@@ -10,13 +10,14 @@ import numpy as np
 from workbench.algorithms.process import LearningProcess, warn_of_non_finite
 from workbench.data.checks import check_whole
 from workbench.data.federated import FederatedData
-from workbench.experiments import checkpoints, samplers, settings
 from workbench.experiments import progress as progress_bar
+from workbench.experiments import samplers, settings
 from workbench.experiments.attacks import Attack
 from workbench.experiments.experiment import Experiment, Session
 from workbench.experiments.participation import Failures
 from workbench.experiments.records import digest, environment, probes
 from workbench.experiments.run import Run
+from workbench.experiments.stored import checkpoints
 from workbench.loops.planned import Batching, PerClient
 from workbench.runtime.devices import resolve as resolve_devices
 

@@ -9,12 +9,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from workbench.experiments.comparison import Comparison, interval
+from workbench.experiments.studies.comparison import Comparison, interval
 from workbench.views.runs import AXES, progress_along
 from workbench.views.style import PALETTE, Picture, color, figure, legend, plain
 
 if TYPE_CHECKING:
-    from workbench.experiments.sweeps import Sweep
+    from workbench.experiments.studies.sweeps import Sweep
 
 _NEEDS = {"bytes": "bytes_up", "epsilon": "epsilon"}
 _DASHES = ("-", "-.", ":")

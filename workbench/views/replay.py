@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator
 
-from workbench.experiments.replay import Replay
+from workbench.experiments.forensics.replay import Replay
 from workbench.runtime import trees
 from workbench.views.runs import facts_table
 from workbench.views.style import PALETTE, Picture, figure, plain

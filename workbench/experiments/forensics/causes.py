@@ -1,11 +1,11 @@
 """Why one round, begun from the same weights, ends differently in two runs."""
 
 from workbench.data.federated import ClientId, sorted_ids
-from workbench.experiments import contrast
-from workbench.experiments.gaps import gap
-from workbench.experiments.pair import Finding, Pair
+from workbench.experiments.forensics import contrast
+from workbench.experiments.forensics.gaps import gap
+from workbench.experiments.forensics.pair import Finding, Pair
+from workbench.experiments.forensics.rerun import Retake
 from workbench.experiments.records import Record
-from workbench.experiments.rerun import Retake
 
 
 def in_cohorts(a: Record, b: Record) -> Finding | None:

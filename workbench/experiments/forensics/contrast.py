@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.experiments.descriptions import describe
-from workbench.experiments.names import layer_names
-from workbench.experiments.rerun import Retake
+from workbench.experiments.forensics.names import layer_names
+from workbench.experiments.forensics.rerun import Retake
 from workbench.experiments.settings import of_model
 from workbench.runtime import dropout
 from workbench.runtime.model import PureModel

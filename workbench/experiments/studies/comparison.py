@@ -9,9 +9,9 @@ import pandas as pd
 
 from workbench.algorithms.process import LearningProcess
 from workbench.data.federated import FederatedData
-from workbench.experiments.baselines import BASELINES, Baseline
 from workbench.experiments.run import Run
-from workbench.experiments.trials import Runs, Trial, as_seeds, merged, rehearse, run_all
+from workbench.experiments.studies.baselines import BASELINES, Baseline
+from workbench.experiments.studies.trials import Runs, Trial, as_seeds, merged, rehearse, run_all
 
 _HEADLINES = ("test_accuracy", "test_loss", "train_loss")
 

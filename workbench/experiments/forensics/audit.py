@@ -21,7 +21,7 @@ from workbench.algorithms.state import initial
 from workbench.algorithms.tasks import Broadcast, Output, Seat
 from workbench.data.examples import num_rows
 from workbench.data.federated import ClientId, FederatedData
-from workbench.experiments.findings import Audit
+from workbench.experiments.forensics.findings import Audit
 from workbench.loops.planned import Batching, PlannedFeed
 from workbench.loops.variants import Xla
 from workbench.runtime import devices, keys, trees

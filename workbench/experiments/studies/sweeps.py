@@ -11,9 +11,16 @@ import pandas as pd
 from workbench.algorithms.evaluation import Evaluator
 from workbench.algorithms.process import LearningProcess
 from workbench.data.federated import FederatedData
-from workbench.experiments.comparison import Comparison, intervals
 from workbench.experiments.run import Run
-from workbench.experiments.trials import TRAIN_OPTIONS, Trial, as_seeds, merged, rehearse, run_all
+from workbench.experiments.studies.comparison import Comparison, intervals
+from workbench.experiments.studies.trials import (
+    TRAIN_OPTIONS,
+    Trial,
+    as_seeds,
+    merged,
+    rehearse,
+    run_all,
+)
 from workbench.runtime import devices
 
 _FIXED = ("test_data", "hparams", "checkpoint_dir", "callbacks")

@@ -16,12 +16,13 @@ from workbench.algorithms.base import Algorithm, ClientWeighting
 from workbench.algorithms.process import LearningProcess
 from workbench.algorithms.setup import Setup
 from workbench.data.federated import FederatedData
-from workbench.experiments import folders, samplers, settings, storage
+from workbench.experiments import samplers, settings
 from workbench.experiments.attacks import Attack
 from workbench.experiments.descriptions import OWN, is_own
 from workbench.experiments.experiment import Experiment
 from workbench.experiments.participation import Failures
 from workbench.experiments.run import Run
+from workbench.experiments.stored import folders, storage
 from workbench.loops.planned import Batching
 from workbench.optimizers import Optimizer
 from workbench.runtime import keys, trees

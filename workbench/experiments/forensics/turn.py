@@ -11,9 +11,9 @@ import numpy as np
 from workbench.algorithms.client import FULL_GRADIENT, TRAINING
 from workbench.algorithms.process import ClientOutput
 from workbench.data.federated import ClientId
-from workbench.experiments.gaps import gap
-from workbench.experiments.names import layer_names
-from workbench.experiments.rerun import ReplayError, Retake
+from workbench.experiments.forensics.gaps import gap
+from workbench.experiments.forensics.names import layer_names
+from workbench.experiments.forensics.rerun import ReplayError, Retake
 from workbench.loops.batches import Batches
 from workbench.runtime import dropout, keys, trees
 from workbench.runtime.model import Batch, calling

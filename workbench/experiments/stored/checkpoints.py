@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from workbench.experiments import folders, settings, storage
+from workbench.experiments import settings
 from workbench.experiments.experiment import Session
 from workbench.experiments.run import Run
+from workbench.experiments.stored import folders, storage
 from workbench.runtime.trees import Tree
 
 _NO_BEARING_ON_INITIAL_WEIGHTS = {"cores", "onednn", "workbench", "block_width"}

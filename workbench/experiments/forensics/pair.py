@@ -8,11 +8,11 @@ import numpy as np
 import optree
 
 from workbench.data.federated import ClientId
-from workbench.experiments import contrast
-from workbench.experiments.contrast import Difference
-from workbench.experiments.gaps import Gap, gap, rounding
-from workbench.experiments.rerun import Retake
-from workbench.experiments.turn import Turn
+from workbench.experiments.forensics import contrast
+from workbench.experiments.forensics.contrast import Difference
+from workbench.experiments.forensics.gaps import Gap, gap, rounding
+from workbench.experiments.forensics.rerun import Retake
+from workbench.experiments.forensics.turn import Turn
 from workbench.runtime import trees
 from workbench.runtime.trees import Tree
 

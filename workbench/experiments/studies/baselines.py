@@ -20,7 +20,7 @@ from workbench.algorithms.process import LearningProcess
 from workbench.data.examples import as_examples
 from workbench.data.federated import FederatedData, from_clients, from_fn
 from workbench.experiments import samplers
-from workbench.experiments.trials import Trial
+from workbench.experiments.studies.trials import Trial
 from workbench.loops.planned import Batching
 from workbench.optimizers import build_sgdm
 from workbench.runtime import keys

@@ -10,10 +10,10 @@ import pandas as pd
 
 from workbench.data.federated import ClientId
 from workbench.data.ids import as_id
-from workbench.experiments.names import named_weights
-from workbench.experiments.rerun import Rerun, Retake
+from workbench.experiments.forensics.names import named_weights
+from workbench.experiments.forensics.rerun import Rerun, Retake
+from workbench.experiments.forensics.turn import Turn
 from workbench.experiments.run import Run
-from workbench.experiments.turn import Turn
 from workbench.runtime import trees
 from workbench.runtime.weights import ModelWeights
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from workbench.algorithms.state import ServerState
 from workbench.data.federated import ClientId
-from workbench.experiments import folders, frames
 from workbench.experiments.records import Record
 from workbench.experiments.run import Run
+from workbench.experiments.stored import folders, frames
 from workbench.runtime.trees import Tree
 from workbench.runtime.weights import ModelWeights
 

@@ -15,12 +15,12 @@ import pandas as pd
 
 from workbench.algorithms.state import ServerState
 from workbench.data.federated import ClientId
-from workbench.experiments import causes, contrast
-from workbench.experiments.gaps import Gap, gap, rounding
-from workbench.experiments.names import named_weights
-from workbench.experiments.pair import Finding
+from workbench.experiments.forensics import causes, contrast
+from workbench.experiments.forensics.gaps import Gap, gap, rounding
+from workbench.experiments.forensics.names import named_weights
+from workbench.experiments.forensics.pair import Finding
+from workbench.experiments.forensics.rerun import ReplayError, Rerun, Retake
 from workbench.experiments.records import digest
-from workbench.experiments.rerun import ReplayError, Rerun, Retake
 from workbench.experiments.run import Run
 from workbench.runtime import trees
 

@@ -1,0 +1,1 @@
+"""Looking inside runs: where two part, what a client did, and what a model draws."""

@@ -1,0 +1,1 @@
+"""Runs on disk: the format, checkpoints, and loading."""
