@@ -1,7 +1,8 @@
 """Where client work happens: a process's programs, bound to data, on this machine's devices."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -114,12 +115,12 @@ class Site:
         else:
             cohort = blocks.split(members, steps, trees.size(job.broadcast.parts.shared))
 
-        def run_block(i: int) -> Done:
-            return self.run_block(job, cohort[i], self.devices[i % len(self.devices)])
+        def prepare(i: int) -> Callable[[], Done]:
+            return self._prepared(job, cohort[i], self.devices[i % len(self.devices)])
 
         if self.remote:
             return self._joined(self.remote.run(job, cohort)).in_order_of(members)
-        parts = blocks.in_lanes(run_block, len(cohort), self._lanes(job.loop))
+        parts = blocks.in_lanes(prepare, len(cohort), self._lanes(job.loop))
         return self._joined(parts).in_order_of(members)
 
     def _lanes(self, loop: str) -> int:
@@ -146,9 +147,13 @@ class Site:
         return Done(ids, summed, reports, kept, placement)
 
     def run_block(self, job: Job, members: Sequence[Member], device: str) -> Done:
+        return self._prepared(job, members, device)()
+
+    def _prepared(self, job: Job, members: Sequence[Member], device: str) -> Callable[[], Done]:
+        """Does a block's work on the host, and returns its compiled calls, still to be made."""
         table, spans = self.feed.load(members, device)
         if not (present := np.flatnonzero(spans.examples).tolist()):
-            return Done([], None, [], [], {})
+            return lambda: Done([], None, [], [], {})
         assert self.fit
         loop = choice.make(job.loop, self.fit, self.feed.shapes, table.counts)
         capacity, vectorised = 1, False
@@ -168,21 +173,28 @@ class Site:
             *(column.astype("int32") for column in spans),
         )
 
-        def call(rows: Sequence[int]) -> Done:
+        def arguments(rows: Sequence[int]) -> tuple[Seat, list[Tree], Any]:
             filled = [*rows, *[rows[0]] * (capacity - len(rows))]  # Spare seats are not counted.
+            own = Seat(*(engine.tensor(column[filled]) for column in seats))
             states = engine.put([members[row].state for row in filled], device)
-            own = Seat(*(column[filled] for column in seats))
-            output = function(table, broadcast, own, states, np.int32(len(rows)))
+            return own, states, engine.tensor(np.int32(len(rows)))
+
+        with engine.on(device):
+            shared = engine.put((trees.map(engine.tensor, table), job.broadcast), device)
+            calls = [(rows, arguments(rows)) for rows in blocks.chunks(present, capacity)]
+
+        def call(rows: Sequence[int], own: Tree) -> Done:
+            output = function(*shared, *own)
             where = engine.device_of(trees.leaves(output)[0])
             report = trees.map(lambda x: np.asarray(x)[: len(rows)], output.report)
             ids = [members[row].id for row in rows]
             return Done(ids, output.summed, [report], output.kept[: len(rows)], {where: len(rows)})
 
-        with engine.on(device):
-            broadcast: Any = engine.put(job.broadcast, device)
-            if capacity == 1:
-                table = engine.put(trees.map(engine.tensor, table), device)
-            return self._joined(map(call, blocks.chunks(present, capacity)), device)
+        def run() -> Done:
+            with engine.on(device):
+                return self._joined(itertools.starmap(call, calls), device)
+
+        return run
 
     def _is_light(self, task: Task, member: Member) -> bool:
         """Whether clients bring and keep nothing large, so that one call can take many."""

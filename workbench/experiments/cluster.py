@@ -132,7 +132,9 @@ def train_each(
 
         large = [{"process": p, "data": d, "test_data": o.get("test_data")} for p, d, o in calls]
         for process, data, options in calls:
-            training._check(process, data, options.get("rounds"), options.get("callbacks", ()))
+            training.check_arguments(
+                process, data, options.get("rounds"), options.get("callbacks", ())
+            )
             _give_weights(process.setup.model, data)
         sent = [{name: send(value) for name, value in given.items()} for given in large]
         pending = []

@@ -78,7 +78,7 @@ def train(
         callbacks: Each is called with the run after each round, and returns True to stop it.
         progress: Whether to show a progress bar.
     """
-    _check(process, data, rounds, callbacks)
+    check_arguments(process, data, rounds, callbacks)
     experiment = Experiment(
         process,
         data,
@@ -104,7 +104,7 @@ def train(
     return run
 
 
-def _check(process: Any, data: Any, rounds: Any, callbacks: Any) -> None:
+def check_arguments(process: Any, data: Any, rounds: Any = 0, callbacks: Any = ()) -> None:
     if not isinstance(process, LearningProcess):
         raise TypeError(
             f"process must be a LearningProcess, not a {type(process).__name__}. Build one, as in "

@@ -64,8 +64,13 @@ def _pool(lanes: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(lanes, thread_name_prefix="workbench-lane")
 
 
-def in_lanes(run: Callable[[int], Result], count: int, lanes: int) -> Iterator[Result]:
-    """`run(0)`, `run(1)`, ... in order, computed in `lanes` threads."""
+def in_lanes(
+    prepare: Callable[[int], Callable[[], Result]], count: int, lanes: int
+) -> Iterator[Result]:
+    """`prepare(0)()`, `prepare(1)()`, ... in order, the second calls made in `lanes` threads.
+
+    Preparing is many small Python calls, which threads would only slow by passing the GIL around.
+    """
     if lanes == 1:
-        return map(run, range(count))
-    return in_order(lambda i: _pool(lanes).submit(run, i), count, window=3 * lanes)
+        return (prepare(i)() for i in range(count))
+    return in_order(lambda i: _pool(lanes).submit(prepare(i)), count, window=3 * lanes)

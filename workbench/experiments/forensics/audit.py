@@ -22,6 +22,7 @@ from workbench.algorithms.tasks import Broadcast, Output, Seat
 from workbench.data.examples import num_rows
 from workbench.data.federated import ClientId, FederatedData
 from workbench.experiments.forensics.findings import Audit
+from workbench.experiments.training import check_arguments
 from workbench.loops.planned import Batching, PlannedFeed
 from workbench.loops.variants import Xla
 from workbench.runtime import devices, keys, trees
@@ -52,16 +53,7 @@ def audit_randomness(
         batch_size: As for `wb.train`. It bears on which loop `auto` takes.
         seed: As for `wb.train`.
     """
-    if not isinstance(process, LearningProcess):
-        raise TypeError(
-            f"process must be a LearningProcess, not a {type(process).__name__}. Build one, as in "
-            "wb.algorithms.build_weighted_fed_avg(model_fn, wb.optimizers.build_sgdm(0.1))."
-        )
-    if not isinstance(data, FederatedData):
-        raise TypeError(
-            f"data must be FederatedData, not a {type(data).__name__}. Use wb.data.from_clients "
-            "for a dict of clients, or wb.data.iid or wb.data.dirichlet to divide (x, y)."
-        )
+    check_arguments(process, data)
     feed = PlannedFeed(data, Batching(batch_size, local_steps=STEPS), process.setup.model.floats)
     with _globals_restored():
         present = (client for client in data.client_ids if num_rows(data[client][:2]))
