@@ -59,7 +59,11 @@ class Programs:
             return self._fits[key]
 
     def clients(self, form: Form) -> Any:
-        """`(table, broadcast, seats, states, count) -> Output`, whose `kept` is a list."""
+        """`(table, broadcast, seats, states, count) -> Output`.
+
+        `states` and the output's `kept` have an item for each seat. If that holds no tensor, one
+        stands for all: walking through many empty nests takes longer than training small clients.
+        """
         with self._lock:
             if form not in self._clients:
                 function = functools.partial(_run_clients, self.setup, form)
@@ -119,6 +123,5 @@ def _run_clients(
         return Output(summed, trees.map(lambda x: x[None], report), [kept])
     stacked = trees.map(lambda *each: ops.stack(each), *states)
     summed, (report, kept) = engine.sum_over(one, (seats, stacked), count, form.vectorised)
-    return Output(
-        summed, report, [trees.map(lambda x, i=i: x[i], kept) for i in range(form.capacity)]
-    )
+    rows = range(form.capacity if trees.leaves(kept) else 1)
+    return Output(summed, report, [trees.map(lambda x, i=i: x[i], kept) for i in rows])

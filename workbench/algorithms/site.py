@@ -1,6 +1,7 @@
 """Where client work happens: a process's programs, bound to data, on this machine's devices."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +10,7 @@ import numpy as np
 
 from workbench.algorithms import tasks
 from workbench.algorithms.programs import Form, Programs
-from workbench.algorithms.tasks import Broadcast, Seat, Task
+from workbench.algorithms.tasks import Broadcast, Output, Seat, Task
 from workbench.data.checks import check_whole
 from workbench.data.federated import ClientId
 from workbench.loops import blocks, choice
@@ -115,13 +116,12 @@ class Site:
         else:
             cohort = blocks.split(members, steps, trees.size(job.broadcast.parts.shared))
 
-        def prepare(i: int) -> Callable[[], Done]:
-            return self._prepared(job, cohort[i], self.devices[i % len(self.devices)])
-
         if self.remote:
             return self._joined(self.remote.run(job, cohort)).in_order_of(members)
-        parts = blocks.in_lanes(prepare, len(cohort), self._lanes(job.loop))
-        return self._joined(parts).in_order_of(members)
+        together = blocks.LOADED_TOGETHER if self.feed.resident and len(self.devices) == 1 else 1
+        groups = zip(blocks.chunks(cohort, together), itertools.cycle(self.devices))
+        calls = (call for group, device in groups for call in self._prepared(job, group, device))
+        return self._joined(blocks.in_lanes(calls, self._lanes(job.loop))).in_order_of(members)
 
     def _lanes(self, loop: str) -> int:
         # A stateful op's draws would depend on which thread came first.
@@ -147,57 +147,68 @@ class Site:
         return Done(ids, summed, reports, kept, placement)
 
     def run_block(self, job: Job, members: Sequence[Member], device: str) -> Done:
-        return self._prepared(job, members, device)()
+        return self._prepared(job, [members], device)[0]()
 
-    def _prepared(self, job: Job, members: Sequence[Member], device: str) -> Callable[[], Done]:
-        """Does a block's work on the host, and returns its compiled calls, still to be made."""
+    def _prepared(
+        self, job: Job, group: Sequence[Sequence[Member]], device: str
+    ) -> list[Callable[[], Done]]:
+        """Does the host's work for some blocks, and returns for each what is left: its calls."""
+        members = [member for block in group for member in block]
         table, spans = self.feed.load(members, device)
-        if not (present := np.flatnonzero(spans.examples).tolist()):
-            return lambda: Done([], None, [], [], {})
-        assert self.fit
-        loop = choice.make(job.loop, self.fit, self.feed.shapes, table.counts)
-        capacity, vectorised = 1, False
-        if isinstance(loop, Reduce):
-            loop = Reduce(device)
-        if isinstance(loop, Xla):
-            table = rounded_up(table)
-            if self.block_width:
-                capacity, vectorised = self.block_width, True
-            elif self._is_light(job.task, members[0]):
-                capacity = blocks.CAPACITY
-        function = self.programs.clients(Form(job.task, loop, capacity, vectorised))
+        if not spans.examples.any():
+            return [lambda: Done([], None, [], [], {})]
+        has_state = bool(trees.leaves(members[0].state))
+        form = self._form(job, table.counts, has_state, device)
+        function = self.programs.clients(form)
         seats = Seat(
-            np.stack([member.key for member in members]),
+            np.array([member.key for member in members]),
             np.array([member.position for member in members], "int32"),
             np.array([member.scale for member in members], "float32"),
             *(column.astype("int32") for column in spans),
         )
 
-        def arguments(rows: Sequence[int]) -> tuple[Seat, list[Tree], Any]:
-            filled = [*rows, *[rows[0]] * (capacity - len(rows))]  # Spare seats are not counted.
+        def prepare(rows: Sequence[int]) -> Callable[[], Done]:
+            filled = np.array([*rows, *[rows[0]] * (form.capacity - len(rows))])
             own = Seat(*(engine.tensor(column[filled]) for column in seats))
-            states = engine.put([members[row].state for row in filled], device)
-            return own, states, engine.tensor(np.int32(len(rows)))
+            states = [members[row].state for row in (filled if has_state else filled[:1])]
+            count = engine.tensor(np.int32(len(rows)))  # Spare seats are not counted.
+            arguments = *shared, own, engine.put(states, device), count
+            return lambda: _outcome([members[row].id for row in rows], function(*arguments))
+
+        def run(calls: list[Callable[[], Done]]) -> Done:
+            with engine.on(device):
+                return self._joined((call() for call in calls), device)
 
         with engine.on(device):
+            table = rounded_up(table) if isinstance(form.loop, Xla) else table
             shared = engine.put((trees.map(engine.tensor, table), job.broadcast), device)
-            calls = [(rows, arguments(rows)) for rows in blocks.chunks(present, capacity)]
+            present, prepared = enumerate(spans.examples.tolist()), []
+            for block in group:
+                rows = [row for row, size in itertools.islice(present, len(block)) if size]
+                calls = [prepare(some) for some in blocks.chunks(rows, form.capacity)]
+                prepared.append(functools.partial(run, calls))
+        return prepared
 
-        def call(rows: Sequence[int], own: Tree) -> Done:
-            output = function(*shared, *own)
-            where = engine.device_of(trees.leaves(output)[0])
-            report = trees.map(lambda x: np.asarray(x)[: len(rows)], output.report)
-            ids = [members[row].id for row in rows]
-            return Done(ids, output.summed, [report], output.kept[: len(rows)], {where: len(rows)})
+    def _form(self, job: Job, counts: np.ndarray, has_state: bool, device: str) -> Form:
+        """How to compile the job for batches of these sizes."""
+        assert self.fit
+        loop = choice.make(job.loop, self.fit, self.feed.shapes, counts)
+        if isinstance(loop, Reduce):
+            loop = Reduce(device)
+        if isinstance(loop, Xla) and self.block_width:
+            return Form(job.task, loop, self.block_width, vectorised=True)
+        many = isinstance(loop, Xla) and self._is_light(job.task) and not has_state
+        return Form(job.task, loop, blocks.CAPACITY if many else 1, vectorised=False)
 
-        def run() -> Done:
-            with engine.on(device):
-                return self._joined(itertools.starmap(call, calls), device)
-
-        return run
-
-    def _is_light(self, task: Task, member: Member) -> bool:
-        """Whether clients bring and keep nothing large, so that one call can take many."""
+    def _is_light(self, task: Task) -> bool:
+        """Whether the task leaves nothing large for each client, so that one call can take many."""
         streams = all(a.streams for a in self.programs.setup.aggregators.values())
-        light = task is tasks.evaluate or (streams and task in (tasks.prepare, tasks.update))
-        return light and not trees.leaves(member.state)
+        return task is tasks.evaluate or (streams and task in (tasks.prepare, tasks.update))
+
+
+def _outcome(ids: list[ClientId], output: Output) -> Done:
+    """One compiled call's output, without its spare seats."""
+    where = engine.device_of(trees.leaves(output)[0])
+    report = trees.map(lambda x: np.asarray(x)[: len(ids)], output.report)
+    kept = list(itertools.islice(itertools.cycle(output.kept), len(ids)))
+    return Done(ids, output.summed, [report], kept, {where: len(ids)})

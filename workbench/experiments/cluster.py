@@ -70,7 +70,8 @@ class _Workers:
             call = partial(_run_block, self.parcel, members, turn)
             return parcels.Call(self.client, call, shared, preferred=slots[slot])
 
-        for done, address, theirs in blocks.in_order(submit, len(cohort), 4 * len(slots)):
+        calls = map(submit, range(len(cohort)))
+        for done, address, theirs in blocks.in_order(calls, 4 * len(slots)):
             self._compare(theirs)
             number = self.numbers.setdefault(address, len(self.numbers))
             summed, kept = trees.map(engine.tensor, (done.summed, done.kept))

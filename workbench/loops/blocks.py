@@ -7,7 +7,7 @@ blocks depend on the cohort and the model alone, so the sum has one shape wherev
 import collections
 import functools
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -21,6 +21,8 @@ CAPACITY = 64
 ON_DEMAND_CAPACITY = 8
 """The same where a block's data is loaded for it, which then bounds the memory."""
 MOST_LANES = 16
+LOADED_TOGETHER = 4
+"""How many blocks of resident data share one table of batches."""
 _BLOCK_WORK = 15_000_000  # Steps times parameters that make a call's overhead small.
 
 
@@ -42,12 +44,12 @@ def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
     return [items[i : i + size] for i in range(0, len(items), size)]
 
 
-def in_order(submit: Callable[[int], Any], count: int, window: int) -> Iterator[Any]:
-    """The results of the futures `submit(0)`, `submit(1)`, ..., at most `window` held at a time."""
+def in_order(futures: Iterable[Any], window: int) -> Iterator[Any]:
+    """The results of futures that are made as they are asked for, at most `window` at a time."""
     pending: collections.deque[Future[Any]] = collections.deque()
     try:
-        for i in range(count):
-            pending.append(submit(i))
+        for future in futures:
+            pending.append(future)
             if len(pending) >= window:
                 yield pending[0].result()
                 pending.popleft()
@@ -64,13 +66,12 @@ def _pool(lanes: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(lanes, thread_name_prefix="workbench-lane")
 
 
-def in_lanes(
-    prepare: Callable[[int], Callable[[], Result]], count: int, lanes: int
-) -> Iterator[Result]:
-    """`prepare(0)()`, `prepare(1)()`, ... in order, the second calls made in `lanes` threads.
+def in_lanes(calls: Iterable[Callable[[], Result]], lanes: int) -> Iterator[Result]:
+    """The calls' results in order, computed in `lanes` threads.
 
-    Preparing is many small Python calls, which threads would only slow by passing the GIL around.
+    `calls` is read on this thread. Preparing one is many small steps of Python, which threads would
+    only slow by passing the interpreter's lock around.
     """
     if lanes == 1:
-        return (prepare(i)() for i in range(count))
-    return in_order(lambda i: _pool(lanes).submit(prepare(i)), count, window=3 * lanes)
+        return (call() for call in calls)
+    return in_order(map(_pool(lanes).submit, calls), window=3 * lanes)

@@ -45,6 +45,8 @@ class Shapes(NamedTuple):
 
 class Feed(abc.ABC):
     shapes: Shapes
+    resident = False
+    """Whether the rows stay on the device, so that `load` only works out indices."""
 
     @abc.abstractmethod
     def sample(self) -> tuple[ClientId, Batch] | None:

@@ -128,13 +128,14 @@ class PlannedFeed(Feed):
     def __init__(self, data: FederatedData, batching: Batching, floats: str) -> None:
         self.data, self.batching, self._floats = data, batching, floats
         self._check: Callable[[ClientId, Batch], None] | None = None
-        self._resident: dict[str, Batch] = {}
+        self._held: dict[str, Batch] = {}
         if data.on_demand:
             batching.steps(data.client_ids[:1], np.ones(1, int))
             self.shapes = Shapes(
                 batching.batch_size, padding=1.0 if batching.batch_size else np.inf
             )
             return
+        self.resident = True
         self._sizes = sizes = data.sizes.to_numpy()
         self._index = {client: i for i, client in enumerate(data.client_ids)}
         self._steps, self._starts = batching.steps(data.client_ids, sizes), starts(sizes)
@@ -146,7 +147,7 @@ class PlannedFeed(Feed):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_resident": {}, "_check": None}
+        return {**vars(self), "_held": {}, "_check": None}
 
     def _rows(self, client: ClientId) -> Batch:
         with _LOADING:
@@ -183,7 +184,7 @@ class PlannedFeed(Feed):
 
     def _on(self, device: str) -> Batch:
         with _LOADING:
-            if device not in self._resident:
+            if device not in self._held:
                 rows = self._joined([self._rows(client) for client in self.data.client_ids])
-                self._resident[device] = trees.map(lambda x: engine.resident(x, device), rows)
-            return self._resident[device]
+                self._held[device] = trees.map(lambda x: engine.resident(x, device), rows)
+            return self._held[device]
