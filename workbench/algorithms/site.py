@@ -181,7 +181,7 @@ class Site:
 
         with engine.on(device):
             table = rounded_up(table) if isinstance(form.loop, Xla) else table
-            shared = engine.put((trees.map(engine.tensor, table), job.broadcast), device)
+            shared = engine.put(trees.map(engine.tensor, (table, job.broadcast)), device)
             present, prepared = enumerate(spans.examples.tolist()), []
             for block in group:
                 rows = [row for row, size in itertools.islice(present, len(block)) if size]

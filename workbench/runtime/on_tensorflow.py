@@ -20,12 +20,19 @@ CompileError = (
     tf.errors.UnimplementedError,
     tf.errors.InternalError,
 )
-tensor = tf.convert_to_tensor
 
 # TensorFlow takes the many functions that share `trace`'s code for one that keeps retracing.
 tf.get_logger().addFilter(
     lambda record: not (record.levelno == logging.WARNING and "trace.<locals>" in str(record.args))
 )
+
+
+def tensor(value: Any) -> Tensor:
+    """`tf.convert_to_tensor`, without its search for a converter where that is plain."""
+    if isinstance(value, tf.Tensor):
+        return value
+    plain = isinstance(value, np.ndarray | np.generic)
+    return tf.constant(value) if plain else tf.convert_to_tensor(value)
 
 
 def trace(function: Callable[..., Tree], specs: Tree, **options: Any) -> "Traced":
@@ -80,7 +87,7 @@ class Compiled:
 
     def __call__(self, *args: Tree) -> Tree:
         leaves, structure = trees.flatten(args)
-        leaves = [x if isinstance(x, tf.Tensor) else tensor(x) for x in leaves]
+        leaves = [*map(tensor, leaves)]
         loose = len(trees.leaves(args[: self._any_length]))
         key = structure, *((x.dtype, x._shape_tuple()[i < loose :]) for i, x in enumerate(leaves))
         with self._lock:
