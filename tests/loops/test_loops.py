@@ -90,8 +90,9 @@ layers = keras.layers
     ("hidden", "sizes", "batch_size", "loop", "reason"),
     [
         (lambda: [layers.Dropout(0.5)], (1, 2, 3, 4), 4, "xla", "padded"),
-        (lambda: [layers.BatchNormalization()], (4, 8, 6), 4, "xla", "few batch sizes"),
-        (lambda: [layers.BatchNormalization()], (1, 2, 3, 4), 4, "while", "padding might"),
+        (lambda: [layers.BatchNormalization()], (1, 2, 3, 4), 4, "xla", "padded"),
+        (lambda: [layers.Lambda(abs)], (4, 8, 6), 4, "xla", "few batch sizes"),
+        (lambda: [layers.Lambda(abs)], (1, 2, 3, 4), 4, "while", "padding might"),
         (lambda: [layers.GaussianNoise(0.1)], (4,), 4, "while", "other numbers"),
         (
             lambda: [layers.Reshape((4, 1)), layers.Conv1D(2, 2), layers.Flatten()],

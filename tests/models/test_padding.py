@@ -30,11 +30,11 @@ def assert_padding_is_exact(case, **options):
 
         def loss(shared):
             at = parts._replace(shared=shared)
-            value, _, tally = model.forward(at, batch._replace(count=count), NO_KEY, 0)
-            return value, tally
+            value, after, tally = model.forward(at, batch._replace(count=count), NO_KEY, 0)
+            return value, (after.statistics, tally)
 
-        gradient, tally = engine.gradient(loss, parts.shared)
-        return flat(gradient), model.metrics.finalize(tally)
+        gradient, (statistics, tally) = engine.gradient(loss, parts.shared)
+        return flat([*gradient, *statistics]), model.metrics.finalize(tally)
 
     (gradient, figures), (wanted, true) = step([0, 1, 1], 2), step([0, 1], None)
     np.testing.assert_allclose(gradient, wanted, rtol=1e-4, atol=1e-5)
@@ -109,8 +109,18 @@ def with_layer(make):
     return stack(lambda: [layers.Dense(2), make()], (X, TARGETS), loss="mse")
 
 
+@pytest.mark.parametrize("options", [{}, {"axis": 1}, {"renorm": True}, {"synchronized": True}])
+@pytest.mark.parametrize("shape", [(12,), (4, 3), (2, 2, 3)])
+def test_batch_norm_leaves_padding_out_of_its_statistics(shape, options):
+    def body():
+        norm = layers.BatchNormalization(momentum=0.5, epsilon=0.1, **options)
+        return [layers.Dense(12), layers.Reshape(shape), norm, layers.Flatten(), layers.Dense(2)]
+
+    assert_padding_is_exact(stack(body, (X, TARGETS), loss="mse"))
+
+
 TRAPS = {
-    "batch norm": with_layer(layers.BatchNormalization),
+    "own batch norm": with_layer(type("Own", (layers.BatchNormalization,), {})),
     "lambda": with_layer(lambda: layers.Lambda(lambda x: x - ops.mean(x))),
     "own activation": with_layer(lambda: layers.Activation(lambda x: x - ops.mean(x))),
     "softmax over rows": with_layer(lambda: layers.Softmax(axis=0)),

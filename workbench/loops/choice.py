@@ -67,7 +67,7 @@ def choose(name: str, fit: Fit, shapes: Shapes, device: str) -> Choice:
     if convolves and device.startswith("CPU"):
         return Choice("while", "convolutions are slow in an XLA loop on a CPU")
     if fit.can_pad and shapes.padding <= _MOST_PADDING:
-        return Choice("xla", "the model treats rows independently, so short batches can be padded")
+        return Choice("xla", "short batches can be padded without changing the results")
     if shapes.widths is not None and len(shapes.widths) <= _MOST_WIDTHS:
         return Choice("xla", "there are few batch sizes to compile for")
     if fit.can_pad:

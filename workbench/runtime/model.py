@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from workbench.runtime import building, copying, dropout, keys, losses, pooling, trees
+from workbench.runtime import batch_norm, building, copying, dropout, keys, losses, pooling, trees
 from workbench.runtime.building import KERAS_LOCK, ModelFn
 from workbench.runtime.layers import ModelError, calling, layers_of
 from workbench.runtime.metrics import Metrics, Tally
@@ -134,8 +134,13 @@ class PureModel:
         return [w if v.constraint is None else v.constraint(w) for v, w in pairs]
 
     @contextlib.contextmanager
-    def scope(self, weights: Parts, key: Tensor, step: Tensor) -> Iterator[keras.StatelessScope]:
-        """Inside, the Keras model has these weights, and draws from the key and the step."""
+    def scope(
+        self, weights: Parts, key: Tensor, step: Tensor, count: Tensor = None
+    ) -> Iterator[keras.StatelessScope]:
+        """Inside, the Keras model has these weights, and draws from the key and the step.
+
+        `count` is the number of real rows in a padded batch.
+        """
         values = [*zip(trees.leaves(self.variables), trees.leaves(weights), strict=True)]
         frozen = keras.layers.BatchNormalization if self.batch_norm == "frozen" else ()
         with KERAS_LOCK, contextlib.ExitStack() as stack:
@@ -146,6 +151,9 @@ class PureModel:
                     stack.enter_context(calling(layer, functools.partial(pooling.call, layer)))
                 elif isinstance(layer, frozen):
                     stack.enter_context(calling(layer, functools.partial(_infer, layer.call)))
+                elif count is not None and batch_norm.is_stock(layer):
+                    moments = functools.partial(batch_norm.moments, layer, count)
+                    stack.enter_context(calling(layer, moments, "_moments"))
             stack.enter_context(building.keras_global("global_seed_generator", self._ambient))
             stack.callback(self.keras._clear_losses)
             yield stack.enter_context(
@@ -174,7 +182,7 @@ class PureModel:
     ) -> tuple[Tensor, Parts, Tally]:
         """The batch's loss, the weights with their new statistics, and the batch's metrics."""
         x, y, sample_weight, count = batch
-        with self.scope(weights, key, step) as scope, losses.recording(self.keras) as terms:
+        with self.scope(weights, key, step, count) as scope, losses.recording(self.keras) as terms:
             self.metrics.reset(scope)
             before = trees.map(scope.get_current_value, self.variables)
             outputs = self.predict(x, training)

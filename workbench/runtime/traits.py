@@ -2,7 +2,7 @@
 
 import keras
 
-from workbench.runtime import losses
+from workbench.runtime import batch_norm, losses
 from workbench.runtime.layers import layers_of, overrides, stock_name
 from workbench.runtime.model import Batch, PureModel
 from workbench.runtime.trees import Tree
@@ -47,11 +47,8 @@ _SUMMING_METRICS = {
 }
 
 
-def _layer_is_row_wise(layer: keras.Layer, batch_norm: str) -> bool:
-    if stock_name(layer) == "BatchNormalization":
-        known = batch_norm == "frozen" or not layer.trainable
-    else:
-        known = stock_name(layer) in _ROW_WISE_LAYERS
+def _ignores_padding(layer: keras.Layer) -> bool:
+    known = stock_name(layer) in _ROW_WISE_LAYERS or batch_norm.is_stock(layer)
     activations = [getattr(layer, name, None) for name in ("activation", "recurrent_activation")]
     return (
         known
@@ -116,7 +113,7 @@ def can_pad(model: PureModel, batch: Batch, outputs: Tree) -> bool:
     return (
         rank in (2, 3)
         and adds_up(model)
-        and all(_layer_is_row_wise(layer, model.batch_norm) for layer in layers_of(model.keras))
+        and all(_ignores_padding(layer) for layer in layers_of(model.keras))
         and all(_is_row_wise(metric) or counts_rows(metric) for metric in model.metrics.each)
         and all(
             _is_row_wise(loss) and loss.reduction in ("sum_over_batch_size", "mean")
