@@ -73,6 +73,8 @@ def test_heart_disease_is_flambys(real_data):
         assert x.shape[1] == 13
         np.testing.assert_allclose(x.mean(axis=0), 0, atol=1e-6)
         np.testing.assert_allclose(x.std(axis=0, ddof=1)[x.any(axis=0)], 1, rtol=1e-5)
+    ages = [part["cleveland"][0][:, 0] for part in wb.datasets.heart_disease(standardize=False)]
+    assert (min(map(min, ages)), max(map(max, ages))) == (29, 77)
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ def choose(name: str, fit: Fit, shapes: Shapes, device: str) -> Choice:
         return Choice("while", f"XLA would draw other numbers for {fit.random_operations[0]}")
     convolves = any("Conv" in op and "Convert" not in op for op in fit.operations)
     if convolves and device.startswith("CPU"):
-        return Choice("while", "convolutions are slow in an XLA loop on a CPU")
+        return Choice("while", "its convolutions are slow in an XLA loop on a CPU")
     if fit.can_pad and shapes.padding <= _MOST_PADDING:
         return Choice("xla", "short batches can be padded without changing the results")
     if shapes.widths is not None and len(shapes.widths) <= _MOST_WIDTHS:

@@ -56,7 +56,7 @@ class Fit:
 
     @functools.cached_property
     def operations(self) -> set[str]:
-        """The types of op that a training pass uses."""
+        """The types of op that a training pass uses under XLA."""
         if self.runs_eagerly:
             return set()
 

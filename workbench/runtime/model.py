@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from workbench.runtime import batch_norm, building, copying, dropout, keys, losses, pooling, trees
+from workbench.runtime import building, copying, keys, losses, stand_ins, trees
 from workbench.runtime.building import KERAS_LOCK, ModelFn
 from workbench.runtime.layers import ModelError, calling, layers_of
 from workbench.runtime.metrics import Metrics, Tally
@@ -142,18 +142,10 @@ class PureModel:
         `count` is the number of real rows in a padded batch.
         """
         values = [*zip(trees.leaves(self.variables), trees.leaves(weights), strict=True)]
-        frozen = keras.layers.BatchNormalization if self.batch_norm == "frozen" else ()
         with KERAS_LOCK, contextlib.ExitStack() as stack:
             for layer in layers_of(self.keras):
-                if dropout.is_stock(layer):
-                    stack.enter_context(calling(layer, functools.partial(dropout.call, layer)))
-                elif pooling.is_tiled(layer):
-                    stack.enter_context(calling(layer, functools.partial(pooling.call, layer)))
-                elif isinstance(layer, frozen):
-                    stack.enter_context(calling(layer, functools.partial(_infer, layer.call)))
-                elif count is not None and batch_norm.is_stock(layer):
-                    moments = functools.partial(batch_norm.moments, layer, count)
-                    stack.enter_context(calling(layer, moments, "_moments"))
+                if found := stand_ins.of(layer, self.batch_norm == "frozen", count):
+                    stack.enter_context(calling(layer, *found))
             stack.enter_context(building.keras_global("global_seed_generator", self._ambient))
             stack.callback(self.keras._clear_losses)
             yield stack.enter_context(
@@ -212,10 +204,6 @@ class PureModel:
                     "of a trainable layer may change there. For a trainable weight use a "
                     "constraint; in a frozen layer, update only `if self.trainable`."
                 )
-
-
-def _infer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return call(*args, **{**kwargs, "training": False})
 
 
 def _without_padding(count: Tensor, rows: int, sample_weight: Tensor) -> tuple[Tensor, Tensor]:

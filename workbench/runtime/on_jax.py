@@ -60,6 +60,10 @@ def current_trace() -> Any:
     return core.get_opaque_trace_state()
 
 
+def compiles_for_cpu() -> bool:
+    return all(device.startswith("CPU") for device in devices())
+
+
 def sealed(function: Callable[..., Tree]) -> Callable[..., Tree]:
     return function
 

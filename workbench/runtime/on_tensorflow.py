@@ -105,9 +105,10 @@ class Compiled:
 
 
 def operations(function: Callable[..., Tree], *args: Tree) -> set[str]:
-    """The types of op in `function`, for any length of the first argument. Nothing runs."""
+    """The types of op that XLA would get, for any length of the first argument. Nothing runs."""
     args = trees.map(tf.convert_to_tensor, args)
-    return set(trace(function, (_specs(args[0], True), *_specs(args[1:]))).operations())
+    specs = _specs(args[0], True), *_specs(args[1:])
+    return set(trace(function, specs, jit_compile=True).operations())
 
 
 def primitives(function: Callable[[], Tree]) -> set[str]:
@@ -118,6 +119,12 @@ def primitives(function: Callable[[], Tree]) -> set[str]:
 def current_trace() -> Any:
     """Equal for two calls only if the tensors made at one can be used at the other."""
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def compiles_for_cpu() -> bool:
+    """Whether what is being traced goes to XLA, on a machine without an accelerator."""
+    under_xla = not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context()
+    return bool(under_xla) and all(device.startswith("CPU") for device in devices())
 
 
 def sealed(function: Callable[..., Tree]) -> Callable[..., Tree]:

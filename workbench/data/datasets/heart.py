@@ -15,14 +15,14 @@ _COLUMNS = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,
 _LEVELS = {"cp": (2, 3, 4), "restecg": (1, 2)}  # Each without its first level.
 
 
-def heart_disease() -> tuple[FederatedData, FederatedData]:
+def heart_disease(standardize: bool = True) -> tuple[FederatedData, FederatedData]:
     """Four hospitals with 486 training and 254 test patients; 13 features, and y = 1 for disease.
 
     Three columns that are mostly missing are dropped, and then the 180 incomplete rows of 920.
-    Each hospital keeps 66% of its rows for training and standardises by them.
+    Each hospital keeps 66% of its rows for training and, with `standardize`, standardises by them.
     """
     tables = {hospital: _read(hospital) for hospital in _HOSPITALS}
-    parts = {hospital: _prepare(hospital, table) for hospital, table in tables.items()}
+    parts = {hospital: _prepare(hospital, table, standardize) for hospital, table in tables.items()}
     features = tables["va"].columns.drop("num")
     names = {"feature_names": features, "label_names": ("no disease", "disease")}
     return (
@@ -39,12 +39,13 @@ def _read(hospital: str) -> pd.DataFrame:
     return table.drop(columns=list(_LEVELS)).assign(**one_hot)
 
 
-def _prepare(hospital: str, table: pd.DataFrame) -> list[Examples]:
+def _prepare(hospital: str, table: pd.DataFrame, standardize: bool) -> list[Examples]:
     from sklearn.model_selection import train_test_split
 
     x, y = table.drop(columns="num").to_numpy(float), (table["num"] > 0).to_numpy(np.int32)
     stratify = None if hospital == "switzerland" else y  # It has one patient without disease.
     drawn = train_test_split(np.arange(len(y)), train_size=0.66, random_state=43, stratify=stratify)
     train, test = map(np.sort, drawn)
-    x = (x - x[train].mean(axis=0)) / (x[train].std(axis=0, ddof=1) + 1e-9)
+    if standardize:
+        x = (x - x[train].mean(axis=0)) / (x[train].std(axis=0, ddof=1) + 1e-9)
     return [(x[rows].astype(np.float32), y[rows]) for rows in (train, test)]

@@ -1,13 +1,14 @@
-"""Runs published experiments at their published settings, for the notebook on the papers.
+"""Runs published experiments at their published settings, for notebook 12.
 
-    python benchmarks/papers.py [STUDY ...]
+    python notebooks/papers.py [STUDY ...]
 
-Each run leaves its history as a CSV file and a row in runs.csv. A finished run is not repeated, and
-an interrupted one continues from its last round. Delete a run's file to have it made again.
+Each long run leaves its history as a CSV file, and a row in runs.csv. A finished run is not
+repeated, and an interrupted one continues from its last round. Delete a file to have it made again.
 """
 
 import argparse
 import functools
+import itertools
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,37 @@ import pandas as pd
 
 FOLDER = Path(__file__).resolve().parents[1] / "data" / "runs" / "papers"
 build, sgd = wb.algorithms, wb.optimizers.build_sgdm
+
+
+def hospitals(seeds=range(5)):
+    """FLamby's four hospitals: each one's test accuracy, for each method and seed."""
+    train, test = wb.datasets.heart_disease()
+    x, y = wb.datasets.heart_disease(standardize=False)[0].pooled()
+    together = (x - x.mean(0)) / x.std(0, ddof=1), y
+
+    model_fn, opt = wb.models.heart_logreg, wb.optimizers
+    fed_avg = functools.partial(build.build_weighted_fed_avg, model_fn)
+    adam = fed_avg(opt.build_adam(1e-3, epsilon=1e-8))
+    reddi = {"learning_rate": 0.01, "beta_1": 0.9, "beta_2": 0.999, "tau": 1e-8}
+    federated = {"data": train, "rounds": 15, "local_steps": 100}
+
+    def pooled(rows):
+        return {"data": wb.data.from_clients({"all": rows}), "rounds": 1, "epochs": 50}
+
+    methods = {
+        "FedAvg": (fed_avg(sgd(1e-3)), federated),
+        "FedProx": (build.build_weighted_fed_prox(model_fn, 0.01, sgd(1e-3)), federated),
+        "SCAFFOLD": (build.build_scaffold(model_fn, sgd(1e-3), num_clients=4), federated),
+        "FedAdam": (fed_avg(sgd(0.01), opt.build_fed_adam(**reddi)), federated),
+        "FedYogi": (fed_avg(sgd(0.003162), opt.build_fed_yogi(**reddi)), federated),
+        "pooled": (adam, pooled(train.pooled())),
+        "pooled, standardised together": (adam, pooled(together)),
+    }
+    tables = []
+    for (method, (process, plan)), seed in itertools.product(methods.items(), seeds):
+        run = wb.train(process, batch_size=4, seed=seed, progress=False, **plan)
+        tables.append(run.evaluate(test).assign(method=method, seed=seed))
+    return pd.concat(tables, ignore_index=True)[["method", "seed", "client", "accuracy"]]
 
 
 def mnist():
@@ -51,7 +83,8 @@ def shakespeare():
     yield "FedAvg", 0, process, train, {**options, "eval_every": 10}
 
 
-STUDIES = {study.__name__: study for study in (mnist, shakespeare, fashion)}
+LONG = {study.__name__: study for study in (mnist, shakespeare, fashion)}
+STUDIES = ("hospitals", *LONG)
 
 
 def record(folder, study, variant, seed, process, data, options):
@@ -92,9 +125,14 @@ def main():
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.studies if name not in STUDIES]:
         parser.error(f"{unknown[0]} is not one of {', '.join(STUDIES)}")
+    folder = arguments.folder
+    folder.mkdir(parents=True, exist_ok=True)
     for study in arguments.studies or STUDIES:
-        for case in STUDIES[study]():
-            record(arguments.folder, study, *case)
+        if study in LONG:
+            for case in LONG[study]():
+                record(folder, study, *case)
+        elif not (folder / "hospitals.csv").exists():
+            write(hospitals(), folder / "hospitals.csv")
 
 
 if __name__ == "__main__":
