@@ -19,6 +19,7 @@ import pandas as pd
 
 FOLDER = Path(__file__).resolve().parents[1] / "data" / "runs" / "papers"
 build, sgd = wb.algorithms, wb.optimizers.build_sgdm
+shakespeare_model = functools.partial(wb.models.shakespeare_lstm, hidden=128)
 
 
 def hospitals(seeds=range(5)):
@@ -76,9 +77,8 @@ def fashion():
 def shakespeare():
     """A next-character LSTM with a client for each role. Nobody has published this setting."""
     train, test = wb.datasets.shakespeare()
-    model_fn = functools.partial(wb.models.shakespeare_lstm, hidden=128)
     optimizer = wb.optimizers.clip_gradients(sgd(1.0), clip_norm=1.0)
-    process = build.build_weighted_fed_avg(model_fn, optimizer, sgd(1.0, momentum=0.9))
+    process = build.build_weighted_fed_avg(shakespeare_model, optimizer, sgd(1.0, momentum=0.9))
     options = {"rounds": 200, "clients_per_round": 10, "batch_size": 8, "test_data": test}
     yield "FedAvg", 0, process, train, {**options, "eval_every": 10}
 

@@ -37,7 +37,7 @@ _NAMES = {
     "assert_not_contains_unsecure_aggregation": "algorithms.security",
     "audit_randomness": "experiments.forensics.audit",
     "calibrate_noise": "experiments.privacy",
-    "first_divergence": "experiments.forensics.divergence",
+    "first_divergence": "experiments.forensics.search",
     "compare": "experiments.studies.comparison",
     "sweep": "experiments.studies.sweeps",
     "load_run": "experiments.stored.loading",
