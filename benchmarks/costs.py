@@ -48,6 +48,11 @@ def loops():
             lambda loop: ours.fed_avg("batch_norm", loop=loop),
             *cases[name][1:],
         )
+    cases["lenet"] = (
+        lambda loop: wb.algorithms.build_weighted_fed_avg(wb.models.lenet, SGD, loop=loop),
+        wb.data.iid(wb.datasets.fashion_mnist()[0], 100),
+        {"clients_per_round": 10, "batch_size": 64},
+    )
     cases["lstm"] = (
         lambda loop: wb.algorithms.build_weighted_fed_avg(
             wb.models.shakespeare_lstm, SGD, loop=loop
@@ -163,10 +168,19 @@ def population():
         print(f"{size} clients: round 1 ends after {started:.1f} s, then {ms:.1f} ms")
 
 
-MEASUREMENTS = {
-    f.__name__: f
-    for f in (loops, writers, algorithms, start, long_run, experiments, cohort, population)
-}
+def explorer():
+    """From a changed slider to the finished run and its drawn figure, without a browser."""
+    lab = wb.widgets.explorer().start().wait()
+    changes = {"client_rate": 0.2, "alpha": 1.0, "seed": 1, "clients_per_round": 20, "epochs": 2}
+    for name, value in changes.items():
+        before, began = lab.choices, time.perf_counter()
+        lab.set(**{name: value}).start().wait()
+        print(f"{name}: {time.perf_counter() - began:.2f} s")
+        lab.set(**before)
+
+
+EVERY = loops, writers, algorithms, start, long_run, experiments, cohort, population, explorer
+MEASUREMENTS = {measurement.__name__: measurement for measurement in EVERY}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog=", ".join(MEASUREMENTS))

@@ -151,7 +151,7 @@ class Site:
 
     def _prepared(
         self, job: Job, group: Sequence[Sequence[Member]], device: str
-    ) -> list[Callable[[], Done]]:
+    ) -> Sequence[Callable[[], Done]]:
         """Does the host's work for some blocks, and returns for each what is left: its calls."""
         members = [member for block in group for member in block]
         table, spans = self.feed.load(members, device)
