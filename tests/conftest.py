@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 import workbench  # noqa: F401  (quietens TensorFlow before any test imports it)
 
 os.environ["WORKBENCH_OFFLINE"] = "1"
+gc.set_threshold(50_000)  # Tracing makes objects faster than it pays to look them over.
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None

@@ -4,7 +4,10 @@ python tests/notebook_runner.py [--twice] NOTEBOOK...    stores fresh outputs in
 """
 
 import argparse
+import contextlib
+import math
 import os
+import queue
 import re
 import sys
 import time
@@ -53,6 +56,28 @@ def assert_clean(outputs):
             assert local not in text, f"an output holds {local}: {text[:300]}"
 
 
+class Client(NotebookClient):
+    """Looks for the kernel's reply every second.
+
+    When an output widget makes the client send on the socket that it is waiting on, the wake-up for
+    a reply can be lost, and the cell then seems to run until its time-out.
+    """
+
+    async def async_start_new_kernel_client(self):
+        client = await super().async_start_new_kernel_client()
+        wait = client.shell_channel.get_msg
+
+        async def get_msg(timeout=None):
+            deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+            while deadline - time.monotonic() > 1:
+                with contextlib.suppress(queue.Empty):
+                    return await wait(1)
+            return await wait(max(0, deadline - time.monotonic()))
+
+        client.shell_channel.get_msg = get_msg
+        return client
+
+
 def execute(path, twice=False):
     """Runs the notebook and then its solutions; returns it with its outputs."""
     notebook = nbformat.read(path, as_version=4)
@@ -66,7 +91,7 @@ def execute(path, twice=False):
     answers = [nbformat.v4.new_code_cell(f"{solved[tag]}\n{checks[tag]}") for tag in checks]
     notebook.cells += answers
     resources = {"metadata": {"path": str(path.parent)}}
-    NotebookClient(notebook, timeout=400, record_timing=False, resources=resources).execute()
+    Client(notebook, timeout=400, record_timing=False, resources=resources).execute()
 
     for tag, answer in zip(checks, answers, strict=True):
         assert printed(answer).endswith("Correct.\n"), f"{tag}: {printed(answer)}"

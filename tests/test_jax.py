@@ -25,9 +25,9 @@ pytestmark = [
 ]
 
 
-def on_jax(code):
+def on_jax(code, **variables):
     prelude = f"import sys; sys.modules['tensorflow'] = None; sys.path.insert(0, {str(TESTS)!r})\n"
-    environment = {**os.environ, "KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
+    environment = {**os.environ, "KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu", **variables}
     done = subprocess.run(
         [sys.executable, "-c", prelude + code], env=environment, capture_output=True, text=True
     )
@@ -38,7 +38,8 @@ def on_jax(code):
 @pytest.mark.parametrize("suite", ["algorithms/test_conformance.py", "algorithms/test_rules.py"])
 def test_the_suite_passes_on_jax(suite):
     arguments = ["-q", "-p", "no:cacheprovider", str(TESTS / suite)]
-    assert " passed" in on_jax(f"import pytest; sys.exit(pytest.main({arguments}))")
+    code = f"import pytest; sys.exit(pytest.main({arguments}))"
+    assert " passed" in on_jax(code, JAX_DISABLE_MOST_OPTIMIZATIONS="1")  # It is mostly compiling.
 
 
 def fixed_model():
