@@ -6,6 +6,7 @@ Each measurement runs in a process of its own, so that its memory is its own.
 """
 
 import argparse
+import functools
 import gc
 import subprocess
 import sys
@@ -136,12 +137,17 @@ def long_run():
 
 
 def experiments():
-    """30 new processes in one interpreter."""
-    data, seen = ours.data_of(MLP), []
-    for _ in range(30):
-        ours.timed(ours.fed_avg("mlp"), data, 1, **ours.options_of(MLP))
-        seen.append(resident_mb())
-    print(f"resident MiB after 1, 10, 20 and 30: {[seen[i - 1] for i in (1, 10, 20, 30)]}")
+    """30 new processes in one interpreter, and then 10 whose models all differ."""
+    data = wb.data.iid(wb.datasets.fashion_mnist()[0], 100)
+    for name, widths in ("one model", [200] * 30), ("new models", range(201, 211)):
+        seen = []
+        for seed, width in enumerate(widths):
+            model_fn = functools.partial(wb.models.mnist_mlp, width)
+            sgd = wb.optimizers.build_sgdm(0.05 + seed / 1000)
+            process = wb.algorithms.build_weighted_fed_avg(model_fn, sgd)
+            ours.timed(process, data, 1, clients_per_round=10, batch_size=10, seed=seed)
+            seen.append(resident_mb())
+        print(f"{name}, resident MiB after each: {seen}")
 
 
 def on_demand(population):

@@ -12,7 +12,7 @@ import numpy as np
 import optree
 import tensorflow as tf
 
-from workbench.runtime import trees
+from workbench.runtime import trees, twins
 from workbench.runtime.trees import Tensor, Tree
 
 CompileError = (
@@ -93,7 +93,10 @@ class Compiled:
         with self._lock:
             if (graph := self._graphs.get(key)) is None:
                 specs = structure.unflatten(_specs(leaves[:loose], True) + _specs(leaves[loose:]))
-                graph = self._graphs[key] = trace(self._function, specs, jit_compile=self._xla)
+                graph = trace(self._function, specs, jit_compile=self._xla)
+                if self._xla:
+                    graph.graph = twins.first_like(graph.graph)
+                self._graphs[key] = graph
         return graph(leaves)
 
     @property
