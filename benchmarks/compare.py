@@ -78,8 +78,9 @@ def main():
         for name in ("workbench", *PEERS)
     )
     results.to_csv(args.out.with_suffix(".csv"), index=False)
-    chart(summary(results)).savefig(args.out.with_suffix(".png"), dpi=100)
-    print(summary(results).round(4).to_string())
+    table = summary(results)
+    chart(table).savefig(args.out.with_suffix(".png"), dpi=100)
+    print(table.round(4).to_string())
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def writers():
 
 
 def algorithms():
-    data, options = ours.data_of(MLP), ours.options_of(MLP)
+    data = ours.data_of(MLP)
     build, model_fn = wb.algorithms, lambda: ours.model_fn("mlp")
     processes = {
         "FedAvg": ours.fed_avg("mlp"),
@@ -99,7 +99,7 @@ def algorithms():
             model_fn, SGD, model_aggregator=wb.aggregators.dp_aggregator(0.5, 10)
         ),
     }
-    options = {"batch_size": options["batch_size"], "clients_per_round": MLP.cohort_size}
+    options = {"batch_size": MLP.batch_size, "clients_per_round": MLP.cohort_size}
     passes = [[round_ms(p, data, 5, **options)[1] for p in processes.values()] for _ in range(3)]
     times = np.median(passes, axis=0)
     for name, ms in zip(processes, times, strict=True):

@@ -7,7 +7,7 @@ from keras import layers, ops
 from problems import flat
 
 import workbench as wb
-from workbench.runtime import convolution
+from workbench.runtime import convolution, devices
 from workbench.runtime.backend import engine
 
 
@@ -52,5 +52,6 @@ def test_lenet_trains_under_xla_as_it_does_with_tensorflows_kernels():
     "make", [lambda: layers.Conv2D(4, 3, groups=2), lambda: type("Own", (layers.Conv2D,), {})(4, 3)]
 )
 def test_other_convolutions_are_left_to_keras(make, monkeypatch):
-    monkeypatch.setattr(engine, "compiles_for_cpu", lambda: True)
+    monkeypatch.setattr(engine, "under_xla", lambda: True)
+    monkeypatch.setattr(devices, "only_cpus", lambda: True)
     assert convolution.is_plain(keras.layers.Conv2D(4, 3)) and not convolution.is_plain(make())

@@ -182,9 +182,9 @@ class Site:
         with engine.on(device):
             table = rounded_up(table) if isinstance(form.loop, Xla) else table
             shared = engine.put(trees.map(engine.tensor, (table, job.broadcast)), device)
-            present, prepared = enumerate(spans.examples.tolist()), []
-            for block in group:
-                rows = [row for row, size in itertools.islice(present, len(block)) if size]
+            sizes, prepared = spans.examples.tolist(), []
+            for first, end in itertools.pairwise([0, *itertools.accumulate(map(len, group))]):
+                rows = [row for row in range(first, end) if sizes[row]]
                 calls = [prepare(some) for some in blocks.chunks(rows, form.capacity)]
                 prepared.append(functools.partial(run, calls))
         return prepared

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from workbench.runtime import devices
 from workbench.runtime.backend import engine
 from workbench.runtime.trees import Tensor
 
@@ -22,7 +23,8 @@ def is_plain(layer: keras.Layer) -> bool:
     return (
         type(layer) is keras.layers.Conv2D
         and (layer.data_format, layer.groups) == ("channels_last", 1)
-        and engine.compiles_for_cpu()
+        and engine.under_xla()
+        and devices.only_cpus()
     )
 
 

@@ -36,6 +36,11 @@ def _cpus() -> list[str]:
     return [name for name in available() if name.startswith("CPU")]
 
 
+def only_cpus() -> bool:
+    """Whether there is no accelerator, so that whatever is traced will run on a CPU."""
+    return _cpus() == available()
+
+
 def cores() -> int:
     """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

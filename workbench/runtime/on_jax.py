@@ -60,8 +60,8 @@ def current_trace() -> Any:
     return core.get_opaque_trace_state()
 
 
-def compiles_for_cpu() -> bool:
-    return all(device.startswith("CPU") for device in devices())
+def under_xla() -> bool:
+    return True
 
 
 def sealed(function: Callable[..., Tree]) -> Callable[..., Tree]:

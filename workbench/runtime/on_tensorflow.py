@@ -124,10 +124,9 @@ def current_trace() -> Any:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
-def compiles_for_cpu() -> bool:
-    """Whether what is being traced goes to XLA, on a machine without an accelerator."""
-    under_xla = not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context()
-    return bool(under_xla) and all(device.startswith("CPU") for device in devices())
+def under_xla() -> bool:
+    """Whether what is being traced goes to XLA."""
+    return not tf.executing_eagerly() and bool(tf.__internal__.get_enclosing_xla_context())
 
 
 def sealed(function: Callable[..., Tree]) -> Callable[..., Tree]:

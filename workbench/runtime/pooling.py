@@ -10,8 +10,7 @@ import functools
 import keras
 from keras import ops
 
-from workbench.runtime import backend
-from workbench.runtime.backend import engine
+from workbench.runtime import backend, devices
 from workbench.runtime.trees import Tensor
 
 
@@ -23,7 +22,7 @@ def is_tiled(layer: keras.Layer) -> bool:
         and layer.pool_size == layer.strides
         and max(layer.pool_size) <= 3
         and backend.NAME == "tensorflow"
-        and all(device.startswith("CPU") for device in engine.devices())
+        and devices.only_cpus()
     )
 
 
