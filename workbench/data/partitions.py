@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from workbench.data.checks import check_positive, check_whole
-from workbench.data.examples import Examples, as_examples, class_labels, num_rows, take
+from workbench.data.examples import (
+    Examples,
+    aligned_rows,
+    as_examples,
+    class_labels,
+    num_rows,
+    take,
+)
 from workbench.data.federated import FederatedData, names_of
 
 
@@ -88,7 +95,12 @@ def _start(
 
 
 def _clients(data: Any, examples: Examples, rows: Sequence[np.ndarray]) -> FederatedData:
-    return FederatedData(range(len(rows)), lambda i: take(examples, rows[i]), **names_of(data))
+    """Clients that are slices of one array, which training can then use as it is."""
+    order, ends = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
+    dealt = aligned_rows(examples, order)
+    return FederatedData(
+        range(len(rows)), lambda i: take(dealt, slice(*ends[i : i + 2])), **names_of(data)
+    )
 
 
 def _classes(examples: Examples, by: Any) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.data import memory
 from workbench.data.federated import ClientId
 from workbench.loops.batches import Table
 from workbench.runtime import trees
@@ -82,12 +83,7 @@ def concatenated(parts: Sequence[Batch], floats: str) -> Batch:
         dtype = np.result_type(*{a.dtype for a in arrays})
         if dtype.kind in "OSU":
             return np.concatenate(arrays).astype(object)
-        dtype = np.dtype(floats) if dtype == np.float64 else dtype
-        shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
-        size = math.prod(shape) * dtype.itemsize
-        memory = np.empty(size + 64, np.uint8)
-        aligned = memory[-memory.ctypes.data % 64 :][:size]
-        return np.concatenate(arrays, out=aligned.view(dtype).reshape(shape))
+        return memory.joined(arrays, np.dtype(floats) if dtype == np.float64 else dtype)
 
     return trees.map(join, *parts)
 
