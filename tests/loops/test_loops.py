@@ -75,6 +75,18 @@ def test_the_number_of_lanes_does_not_change_a_bit(loop, monkeypatch):
     assert len(fingerprints) == 1
 
 
+@pytest.mark.parametrize("count", [9, 120, 140, 300])
+def test_pairs_of_blocks_have_the_same_bits_in_one_call_or_several(count, monkeypatch):
+    process = wb.algorithms.build_weighted_fed_avg(dropout_model, sgd(0.1), loop="xla")
+    data, runs = clients([1 + 7 * i % 11 for i in range(count)]), []
+    for lanes in (2, 16):  # Two lanes take pairs, and sixteen take single blocks.
+        monkeypatch.setattr(devices, "cores", lambda lanes=lanes: lanes)
+        runs.append(wb.train(process, data, rounds=1, batch_size=4, progress=False))
+    assert runs[0].fingerprint == runs[1].fingerprint
+    assert runs[0].clients.equals(runs[1].clients)
+    assert list(runs[0].clients.num_examples) == list(data.sizes)
+
+
 def test_data_loaded_on_demand_trains_alike():
     data = clients((3, 8, 0, 13, 6, 9))
     lazy, resident = train(data=wb.data.from_fn(6, data.__getitem__)), train(data=data)

@@ -57,6 +57,14 @@ def test_blocks_hold_each_client_once_and_are_balanced(steps, size):
     assert max(sum(steps[i] for i in block) for block in split) <= sum(steps) / 4 + max(steps)
 
 
+def test_blocks_come_in_pairs_of_equal_work():
+    steps = np.array([9, 1, 4, 5, 2, 3, 6, 2])
+    split = blocks.split("abcdefgh", steps, 1)
+    # The pairs get 6 + 5 + 3 + 2 and 9 + 4 + 2 + 1.
+    assert split == [["d", "f"], ["g", "h"], ["a"], ["b", "c", "e"]]
+    assert [list(pair) for pair in blocks.pairs(range(5))] == [[0, 1], [2, 3], [4]]
+
+
 def test_starts():
     assert list(starts(np.array([2, 0, 3]))) == [0, 2, 2]
 

@@ -12,6 +12,7 @@ from workbench.algorithms.client import Client
 from workbench.algorithms.setup import Setup
 from workbench.algorithms.tasks import Broadcast, Output, Seat, Task
 from workbench.data.federated import ClientId
+from workbench.loops import clients
 from workbench.loops.batches import Batches, Table
 from workbench.loops.variants import Loop, Python, Xla
 from workbench.runtime import trees
@@ -59,7 +60,7 @@ class Programs:
             return self._fits[key]
 
     def clients(self, form: Form) -> Any:
-        """`(table, broadcast, seats, states, count) -> Output`.
+        """`(table, broadcast, seats, states, bounds) -> Output`; see `loops.clients` for `bounds`.
 
         `states` and the output's `kept` have an item for each seat. If that holds no tensor, one
         stands for all: walking through many empty nests takes longer than training small clients.
@@ -98,7 +99,7 @@ def _run_clients(
     broadcast: Broadcast,
     seats: Seat,
     states: list[Tree],
-    count: Tensor,
+    bounds: Tensor,
 ) -> Output:
     def one(item: tuple[Seat, Tree]) -> tuple[Tree, Tree]:
         seat, own = item
@@ -122,6 +123,7 @@ def _run_clients(
         summed, (report, kept) = one((trees.map(lambda x: x[0], seats), states[0]))
         return Output(summed, trees.map(lambda x: x[None], report), [kept])
     stacked = trees.map(lambda *each: ops.stack(each), *states)
-    summed, (report, kept) = engine.sum_over(one, (seats, stacked), count, form.vectorised)
+    over = clients.at_once if form.vectorised else clients.in_turn
+    summed, (report, kept) = over(one, (seats, stacked), bounds)
     rows = range(form.capacity if trees.leaves(kept) else 1)
     return Output(summed, report, [trees.map(lambda x, i=i: x[i], kept) for i in rows])

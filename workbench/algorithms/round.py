@@ -8,8 +8,9 @@ from keras import ops
 
 from workbench.aggregators.base import Aggregate, Message
 from workbench.algorithms import server, tasks
+from workbench.algorithms.calls import Done
 from workbench.algorithms.setup import Setup
-from workbench.algorithms.site import Done, Site
+from workbench.algorithms.site import Site
 from workbench.algorithms.state import ServerState, with_scheduled_rate
 from workbench.algorithms.tasks import Broadcast
 from workbench.data.federated import ClientId

@@ -3,50 +3,27 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from workbench.algorithms import tasks
+from workbench.algorithms import calls, tasks
+from workbench.algorithms.calls import Done
 from workbench.algorithms.programs import Form, Programs
-from workbench.algorithms.tasks import Broadcast, Output, Seat, Task
+from workbench.algorithms.tasks import Broadcast, Task
 from workbench.data.checks import check_whole
-from workbench.data.federated import ClientId
 from workbench.loops import blocks, choice
 from workbench.loops.feeds import Feed, Member, rounded_up
 from workbench.loops.variants import Reduce, Xla
 from workbench.runtime import backend, devices, trees
 from workbench.runtime.backend import engine
-from workbench.runtime.trees import Tree
 
 DEFAULT_BLOCK_WIDTH = 16
 
-
-class Done(NamedTuple):
-    """A task's outcome for some clients. Those without examples are not among the `ids`."""
-
-    ids: list[ClientId]
-    summed: Tree
-    reports: list[Tree]  # NumPy arrays, which end to end have a row for each id.
-    kept: list[Tree]
-    placement: dict[str, int]  # How many clients ran on each device.
-
-    @property
-    def report(self) -> Tree:
-        if len(self.reports) == 1:
-            return self.reports[0]
-        return trees.map(lambda *parts: np.concatenate(parts), *self.reports)
-
-    def in_order_of(self, members: Sequence[Member]) -> "Done":
-        """The clients as they were given, and not as they were dealt to blocks."""
-        if not self.ids:
-            return self
-        place = {client: i for i, client in enumerate(self.ids)}
-        rows = [place[member.id] for member in members if member.id in place]
-        ids, kept = [self.ids[i] for i in rows], [self.kept[i] for i in rows]
-        report = trees.map(lambda x: x[rows], self.report)
-        return self._replace(ids=ids, reports=[report], kept=kept)
+Block = Sequence[Member]
+Share = Sequence[Block]
+"""What a lane takes at a time: a block, or a pair of them."""
 
 
 class Job(NamedTuple):
@@ -60,7 +37,7 @@ class Job(NamedTuple):
 class Remote(Protocol):
     """Runs blocks elsewhere, each as `site.run_block` would, and gives them back in order."""
 
-    def run(self, job: Job, cohort: list[Sequence[Member]]) -> Iterator[Done]: ...
+    def run(self, job: Job, cohort: list[Block]) -> Iterator[Done]: ...
 
 
 @dataclasses.dataclass
@@ -116,12 +93,29 @@ class Site:
         else:
             cohort = blocks.split(members, steps, trees.size(job.broadcast.parts.shared))
 
+        lanes = self._lanes(job.loop)
         if self.remote:
-            return self._joined(self.remote.run(job, cohort)).in_order_of(members)
-        together = blocks.LOADED_TOGETHER if self.feed.resident and len(self.devices) == 1 else 1
-        groups = zip(blocks.chunks(cohort, together), itertools.cycle(self.devices))
-        calls = (call for group, device in groups for call in self._prepared(job, group, device))
-        return self._joined(blocks.in_lanes(calls, self._lanes(job.loop))).in_order_of(members)
+            parts = self.remote.run(job, cohort)
+        elif self._takes_pairs(job, cohort, lanes):
+            pairs = blocks.in_lanes(self._queued(job, blocks.chunks(cohort, 2)), lanes)
+            return self._joined(pairs).in_order_of(members)
+        else:
+            parts = blocks.in_lanes(self._queued(job, blocks.chunks(cohort, 1)), lanes)
+        return self._joined(map(self._joined, blocks.pairs(parts))).in_order_of(members)
+
+    def _takes_pairs(self, job: Job, cohort: list[Block], lanes: int) -> bool:
+        """Whether a lane takes two blocks at a time, which saves calls and leaves none idle."""
+        even = len(cohort) % (2 * lanes) == 0 and all(len(block) > 1 for block in cohort)
+        return even and job.loop == "xla" and self._shares_tables and not self.block_width
+
+    @property
+    def _shares_tables(self) -> bool:
+        return self.feed.resident and len(self.devices) == 1
+
+    def _queued(self, job: Job, shares: list[Share]) -> Iterator[Callable[[], Done]]:
+        together = blocks.LOADED_TOGETHER if self._shares_tables else 1
+        for group, device in zip(blocks.chunks(shares, together), itertools.cycle(self.devices)):
+            yield from self._prepared(job, group, device)
 
     def _lanes(self, loop: str) -> int:
         # A stateful op's draws would depend on which thread came first.
@@ -130,64 +124,31 @@ class Site:
         cores = min(devices.cores(), blocks.MOST_LANES) if self.devices[0].startswith("CPU") else 1
         return max(cores, len(self.devices))
 
-    def _joined(self, parts: Iterator[Done], device: str | None = None) -> Done:
-        """Adds the parts up as they arrive, in their order."""
-        ids, summed, reports, kept, placement = [], None, [], [], {}  # type: ignore[var-annotated]
-        device = device or self.devices[0]
-        for part in parts:
-            if not part.ids:
-                continue
-            more = engine.put(part.summed, device)
-            summed = self.programs.add(summed, more) if ids and more is not None else more
-            ids += part.ids
-            reports += part.reports
-            kept += engine.put(part.kept, device)
-            for name, count in part.placement.items():
-                placement[name] = placement.get(name, 0) + count
-        return Done(ids, summed, reports, kept, placement)
+    def _joined(self, parts: Iterable[Done], device: str | None = None) -> Done:
+        return calls.joined(parts, self.programs.add, device or self.devices[0])
 
-    def run_block(self, job: Job, members: Sequence[Member], device: str) -> Done:
-        return self._prepared(job, [members], device)[0]()
+    def run_block(self, job: Job, members: Block, device: str) -> Done:
+        return self._prepared(job, [[members]], device)[0]()
 
-    def _prepared(
-        self, job: Job, group: Sequence[Sequence[Member]], device: str
-    ) -> Sequence[Callable[[], Done]]:
-        """Does the host's work for some blocks, and returns for each what is left: its calls."""
-        members = [member for block in group for member in block]
+    def _prepared(self, job: Job, shares: Sequence[Share], device: str) -> list[Callable[[], Done]]:
+        """Does the host's work for some shares, and returns for each what is left: its calls."""
+        members = [member for share in shares for block in share for member in block]
         table, spans = self.feed.load(members, device)
         if not spans.examples.any():
-            return [lambda: Done([], None, [], [], {})]
-        has_state = bool(trees.leaves(members[0].state))
-        form = self._form(job, table.counts, has_state, device)
-        function = self.programs.clients(form)
-        seats = Seat(
-            np.array([member.key for member in members]),
-            np.array([member.position for member in members], "int32"),
-            np.array([member.scale for member in members], "float32"),
-            *(column.astype("int32") for column in spans),
-        )
+            return [lambda: self._joined([])] * len(shares)
+        form = self._form(job, table.counts, bool(trees.leaves(members[0].state)), device)
 
-        def prepare(rows: Sequence[int]) -> Callable[[], Done]:
-            filled = np.array([*rows, *[rows[0]] * (form.capacity - len(rows))])
-            own = Seat(*(engine.tensor(column[filled]) for column in seats))
-            states = [members[row].state for row in (filled if has_state else filled[:1])]
-            count = engine.tensor(np.int32(len(rows)))  # Spare seats are not counted.
-            arguments = *shared, own, engine.put(states, device), count
-            return lambda: _outcome([members[row].id for row in rows], function(*arguments))
-
-        def run(calls: list[Callable[[], Done]]) -> Done:
+        def run(share: list[list[Callable[[], Done]]]) -> Done:
             with engine.on(device):
-                return self._joined((call() for call in calls), device)
+                sums = (self._joined((call() for call in block), device) for block in share)
+                return self._joined(sums, device)
 
         with engine.on(device):
             table = rounded_up(table) if isinstance(form.loop, Xla) else table
             shared = engine.put(trees.map(engine.tensor, (table, job.broadcast)), device)
-            sizes, prepared = spans.examples.tolist(), []
-            for first, end in itertools.pairwise([0, *itertools.accumulate(map(len, group))]):
-                rows = [row for row in range(first, end) if sizes[row]]
-                calls = [prepare(some) for some in blocks.chunks(rows, form.capacity)]
-                prepared.append(functools.partial(run, calls))
-        return prepared
+            function = functools.partial(self.programs.clients(form), *shared)
+            seating = calls.Seating(function, form.capacity, members, spans, device)
+            return [functools.partial(run, seating.next([*map(len, share)])) for share in shares]
 
     def _form(self, job: Job, counts: np.ndarray, has_state: bool, device: str) -> Form:
         """How to compile the job for batches of these sizes."""
@@ -204,11 +165,3 @@ class Site:
         """Whether the task leaves nothing large for each client, so that one call can take many."""
         streams = all(a.streams for a in self.programs.setup.aggregators.values())
         return task is tasks.evaluate or (streams and task in (tasks.prepare, tasks.update))
-
-
-def _outcome(ids: list[ClientId], output: Output) -> Done:
-    """One compiled call's output, without its spare seats."""
-    where = engine.device_of(trees.leaves(output)[0])
-    report = trees.map(lambda x: np.asarray(x)[: len(ids)], output.report)
-    kept = list(itertools.islice(itertools.cycle(output.kept), len(ids)))
-    return Done(ids, output.summed, [report], kept, {where: len(ids)})

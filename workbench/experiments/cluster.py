@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from workbench.algorithms.calls import Done
 from workbench.algorithms.process import LearningProcess
 from workbench.algorithms.programs import Programs
-from workbench.algorithms.site import Done, Job, Site
+from workbench.algorithms.site import Job, Site
 from workbench.data.federated import FederatedData
 from workbench.experiments import training
 from workbench.experiments.experiment import Experiment

@@ -30,7 +30,7 @@ def digest(weights: Tree) -> str:
     """A short hash of every bit of the weights."""
     state = hashlib.sha256()
     for leaf in trees.leaves(weights):
-        state.update(np.ascontiguousarray(leaf).tobytes())
+        state.update(np.ascontiguousarray(leaf).view(np.uint8).data)
     return state.hexdigest()[:16]
 
 

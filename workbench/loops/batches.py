@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from keras import ops
 
-from workbench.runtime import trees
+from workbench.runtime import rows, trees
 from workbench.runtime.backend import engine
 from workbench.runtime.model import Batch
 from workbench.runtime.trees import Tensor, Tree
@@ -39,7 +39,7 @@ class Batches(NamedTuple):
         indices = engine.take(
             table.order, engine.take(table.offsets, self.first + step) + positions
         )
-        batch = trees.map(lambda array: engine.take(array, indices), table.rows)
+        batch = trees.map(lambda array: rows.gathered(array, indices), table.rows)
         if table.extents is not None:
             batch = trees.map(lambda a, e: _crop(a, e, self.first + step), batch, table.extents)
         return batch._replace(count=count) if pad else batch

@@ -1,12 +1,14 @@
 """A cohort in blocks: the unit that a thread, a device or a worker takes.
 
-Clients are added in the order of their ids within a block, and blocks in their own order. The
-blocks depend on the cohort and the model alone, so the sum has one shape wherever it is computed.
+Clients are added in the order of their ids within a block, then each pair of blocks, and then the
+pairs in order. The blocks depend on the cohort and the model alone, so the sum has one shape
+wherever it is computed.
 """
 
 import collections
 import functools
 import heapq
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -22,22 +24,36 @@ ON_DEMAND_CAPACITY = 8
 """The same where a block's data is loaded for it, which then bounds the memory."""
 MOST_LANES = 16
 LOADED_TOGETHER = 4
-"""How many blocks of resident data share one table of batches."""
+"""How many blocks, or pairs, of resident data share one table of batches."""
 _BLOCK_WORK = 15_000_000  # Steps times parameters that make a call's overhead small.
 
 
 def split(members: Sequence[Item], steps: np.ndarray | None, size: int) -> list[Sequence[Item]]:
-    """Blocks of about equal work, the largest first, for a model of `size` weights."""
+    """Blocks, and pairs of blocks, of about equal work for a model of `size` weights."""
     if steps is None:
         return chunks(members, min(ON_DEMAND_CAPACITY, -(-len(members) // 4)))
     count = next((n for n in (4, 8) if steps.sum() * size <= n * _BLOCK_WORK), MOST_LANES)
-    loads: list[tuple[int, int, list[int]]] = [(0, block, []) for block in range(count)]
-    for i in np.argsort(-steps, kind="stable").tolist():  # Each to the block with least so far.
-        load, block, taken = loads[0]
-        taken.append(i)
-        heapq.heapreplace(loads, (load + int(steps[i]), block, taken))
-    blocks = ([members[i] for i in sorted(taken)] for *_, taken in sorted(loads, reverse=True))
+    work = steps.tolist()
+    longest_first = np.argsort(-steps, kind="stable").tolist()
+    halves = (h for pair in _dealt(longest_first, work, count // 2) for h in _dealt(pair, work, 2))
+    blocks = ([members[i] for i in sorted(half)] for half in halves)
     return [piece for block in blocks for piece in chunks(block, CAPACITY)]
+
+
+def _dealt(items: list[int], work: list[int], count: int) -> list[list[int]]:
+    """Each item to the hand with the least work so far. The fullest hand comes first."""
+    hands: list[tuple[int, int, list[int]]] = [(0, hand, []) for hand in range(count)]
+    for item in items:
+        load, hand, taken = hands[0]
+        taken.append(item)
+        heapq.heapreplace(hands, (load + work[item], hand, taken))
+    return [taken for *_, taken in sorted(hands, reverse=True)]
+
+
+def pairs(items: Iterable[Item]) -> Iterator[Iterator[Item]]:
+    """The first two items, the next two, and so on. Use each pair up before asking for the next."""
+    items = iter(items)
+    return (itertools.chain([first], itertools.islice(items, 1)) for first in items)
 
 
 def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:

@@ -41,6 +41,11 @@ def only_cpus() -> bool:
     return _cpus() == available()
 
 
+def tensorflow_xla_on_cpu() -> bool:
+    """Whether what is being traced goes to TensorFlow's XLA, for a CPU."""
+    return backend.NAME == "tensorflow" and engine.under_xla() and only_cpus()
+
+
 def cores() -> int:
     """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

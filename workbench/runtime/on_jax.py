@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from workbench.runtime import trees
 from workbench.runtime.trees import Tensor, Tree
 
 CompileError = ()
@@ -84,28 +83,9 @@ def take(array: Tensor, indices: Tensor) -> Tensor:
     return jnp.take(array, indices, axis=0, mode="clip")
 
 
-def sum_over(
-    function: Callable[[Tree], tuple[Tree, Tree]], items: Tree, count: Tensor, vectorised: bool
-) -> tuple[Tree, Tree]:
-    capacity = trees.leaves(items)[0].shape[0]
-    if vectorised:
-        summed, listed = jax.vmap(function)(items)
-        real = jnp.arange(capacity) < count
-
-        def total(x: Tensor) -> Tensor:
-            return jnp.sum(x, 0, x.dtype, where=real.reshape(-1, *[1] * (x.ndim - 1)))
-
-        return trees.map(total, summed), listed
-
+def traced_once(function: Callable[[Tree], Tree], like: Tree) -> tuple[Callable[..., Tree], Tree]:
     function = jax.jit(function)
-    summed, listed = jax.eval_shape(function, trees.map(lambda x: x[0], items))
-
-    def body(i: Tensor, carry: Tree) -> Tree:
-        summed, listed = function(trees.map(lambda x: x[i], items))
-        return trees.add(carry[0], summed), trees.map(lambda s, x: s.at[i].set(x), carry[1], listed)
-
-    stack = trees.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), listed)
-    return repeat(count, body, (trees.zeros_like(summed), stack))
+    return function, jax.eval_shape(function, like)
 
 
 def _name(device: Any) -> str:

@@ -179,22 +179,10 @@ def take(array: Tensor, indices: Tensor) -> Tensor:
     return tf.gather(array, indices)
 
 
-def sum_over(
-    function: Callable[[Tree], tuple[Tree, Tree]], items: Tree, count: Tensor, vectorised: bool
-) -> tuple[Tree, Tree]:
-    """Over the first `count` of the stacked `items`: sums first results, stacks second ones."""
-    assert not vectorised, "only JAX vectorises"
-    capacity = trees.leaves(items)[0].shape[0]
-    graph = trace(function, (trees.map(lambda x: tf.TensorSpec(x.shape[1:], x.dtype), items),))
-    summed, listed = graph.result.unflatten(graph.graph.outputs)
-
-    def body(i: Tensor, carry: Tree) -> Tree:
-        summed, listed = graph([tf.gather(x, i) for x in trees.leaves(items)])
-        stack = trees.map(lambda s, x: tf.tensor_scatter_nd_update(s, [[i]], [x]), carry[1], listed)
-        return trees.add(carry[0], summed), stack
-
-    stack = trees.map(lambda x: tf.zeros((capacity, *x.shape), x.dtype), listed)
-    return repeat(count, body, (trees.zeros_like(summed), stack))
+def traced_once(function: Callable[[Tree], Tree], like: Tree) -> tuple[Callable[..., Tree], Tree]:
+    """`function` for an argument `like` this one, and the shapes and dtypes of its result."""
+    graph = trace(function, (_specs(like),))
+    return lambda item: graph(trees.leaves(item)), graph.result.unflatten(graph.graph.outputs)
 
 
 def summary(error: Exception) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from workbench.runtime import batch_norm, convolution, dropout, pooling
+from workbench.runtime import batch_norm, convolution, dense, dropout, pooling
 from workbench.runtime.trees import Tensor
 
 
@@ -21,6 +21,8 @@ def of(layer: keras.Layer, freeze: bool, count: Tensor) -> tuple[Callable[..., A
         return partial(pooling.call, layer), "call"
     if convolution.is_plain(layer):
         return partial(convolution.convolve, layer), "convolution_op"
+    if dense.is_narrow(layer):
+        return partial(dense.call, layer), "call"
     if freeze and isinstance(layer, keras.layers.BatchNormalization):
         return partial(_infer, layer.call), "call"
     if count is not None and batch_norm.is_stock(layer):
