@@ -158,14 +158,16 @@ def test_data_reaches_each_worker_once(client, tmp_path):
     assert arrivals(tmp_path) == sorted(client.run(os.getpid).values())
 
 
-def test_an_error_on_a_worker_comes_through(client):
+@pytest.mark.parametrize("detail", ["", "." * 20_000], ids=["short", "long"])
+def test_an_error_on_a_worker_comes_through(client, detail):
     def load(client_id):
         if client_id == 2:
-            raise FileNotFoundError("no such shard")
+            raise FileNotFoundError(f"no such shard{detail}")
         return examples(4)
 
     with pytest.raises(FileNotFoundError, match="no such shard") as caught:
         wb.train(fed_avg(), wb.data.from_fn(4, load), cluster=client, **OPTIONS)
+    assert str(caught.value) == f"no such shard{detail}"
     assert "Raised while loading client 2." in caught.value.__notes__
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 try:
     import cloudpickle
+    import dask
     import distributed
 except ImportError as error:
     raise ImportError(
@@ -117,10 +118,16 @@ class Call:
 
     def wait(self) -> None:
         """Until it is done. Raises what the function raised."""
-        self._future.result()
+        self._returned()
 
     def result(self) -> Any:
-        return pickle.loads(self._future.result())
+        return pickle.loads(self._returned())
+
+    def _returned(self) -> bytes:
+        try:
+            return self._future.result()
+        except _Raised as raised:
+            raise pickle.loads(raised.args[0]).with_traceback(raised.__traceback__) from None
 
     def cancel(self) -> None:
         self._future.release()
@@ -133,4 +140,16 @@ def _submit(client: Any, *call: Any, **options: Any) -> Any:
 
 
 def _call(function: bytes, *shared: bytes) -> bytes:
-    return _packed(pickle.loads(function)(*map(pickle.loads, shared)))
+    try:
+        return _packed(pickle.loads(function)(*map(pickle.loads, shared)))
+    except Exception as error:
+        if len(str(error)) <= dask.config.get("distributed.admin.max-error-length"):
+            raise
+        raise _Raised(cloudpickle.dumps(error)).with_traceback(error.__traceback__) from None
+
+
+class _Raised(Exception):
+    """Carries an error with a long message, which Dask would cut and turn into another type."""
+
+    def __str__(self) -> str:
+        return "an error with a long message"
