@@ -57,6 +57,15 @@ def test_runs_are_overlaid_by_what_they_all_have(process):
     np.testing.assert_allclose(ax.lines[1].get_xdata(), untested.history["seconds"].cumsum())
 
 
+def test_a_run_has_the_colour_of_its_loop(process):
+    names = ["1 CPU, while", "another", "recorded, xla, in blocks", "2 CPU, while"]
+    drawn = convergence.plot_runs(dict.fromkeys(names, train(process))).axes[0].lines
+    colours = [line.get_color() for line in drawn]
+    assert (colours[0], colours[2]) == (wb.views.color("while"), wb.views.color("xla"))
+    assert colours[3] == "#F2CF80" and len(set(colours)) == 4  # Halfway from #E69F00 to white.
+    assert drawn[3].get_linestyle() != drawn[0].get_linestyle()
+
+
 def test_equal_runs_appear_in_the_legend_of_gaps():
     gaps = {"loop": pd.Series([0, 1e-7]), "devices": None, "rerun": pd.Series([0.0, 0.0])}
     (ax,) = convergence.plot_gaps(gaps).axes

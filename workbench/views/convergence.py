@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from workbench.data.checks import check_whole
 from workbench.experiments.run import Run
 from workbench.views.runs import AXES, metric_names, progress_along
-from workbench.views.style import PALETTE, Picture, color, figure, legend, plain
+from workbench.views.style import PALETTE, Picture, figure, legend, lines, plain
 
 _BANDS = ((0.1, 0.9, 0.15), (0.25, 0.75, 0.3))  # Quantiles, and the opacity between them.
 
@@ -26,22 +26,21 @@ def plot_runs(runs: Mapping[str, Run], x: str = "round") -> Picture:
     names = [f"{prefix}_{name}" for name in metric_names(next(iter(histories.values())))]
     columns = [name for name in names if all(name in h for h in histories.values())][:2]
     picture, axes = figure(len(columns), size=(4.6, 3.8), squeeze=False)
-    widths = np.linspace(min(1.2 * len(runs), 7), 1.2, len(runs))
+    widths, styles = np.linspace(min(1.2 * len(runs), 7), 1.2, len(runs)), lines(runs)
     for ax, column in zip(axes[0], columns, strict=True):
         for (name, history), width in zip(histories.items(), widths, strict=True):
             known, along = history[column].notna(), progress_along(history, x)
-            style = {"color": color(name, runs), "linewidth": width if x == "round" else 1.5}
+            style = {**styles[name], "linewidth": width if x == "round" else 1.5}
             ax.plot(along[known], history[column][known], label=plain(name), **style)
         ax.set(xlabel=AXES[x], ylabel=plain(column.replace("_", " ")))
         if x == "round":
             ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         elif x == "seconds":
             ax.set_xscale("log")
-    lines = axes[0, 0].lines
-    labels = [f"\u200b{line.get_label()}" for line in lines]
-    picture.legend(
-        lines, labels, loc="outside lower center", ncols=len(columns), frameon=False, fontsize=8
-    )
+    drawn = axes[0, 0].lines
+    labels = [f"\u200b{line.get_label()}" for line in drawn]
+    options = {"ncols": len(columns), "frameon": False, "fontsize": 8, "handlelength": 5}
+    picture.legend(drawn, labels, loc="outside lower center", **options)
     return picture
 
 
@@ -50,15 +49,15 @@ def plot_gaps(gaps: Mapping[str, pd.Series | None]) -> Picture:
 
     None stands for runs with the same bits, which a log scale can show only in its legend.
     """
-    picture, ax = figure(size=(9.2, 3.5))
+    (picture, ax), styles = figure(size=(9.2, 3.5)), lines(gaps)
     for (name, gap), width in zip(gaps.items(), np.linspace(4, 1, len(gaps)), strict=True):
         if gap is None or not gap.any():
             ax.plot([], [], linestyle="none", label=f"{plain(name)}: same bits")
         else:
-            ax.plot(gap.where(gap > 0), color=color(name, gaps), lw=width, label=plain(name))
+            ax.plot(gap.where(gap > 0), lw=width, label=plain(name), **styles[name])
     ax.set(xlabel="round", ylabel="largest gap in a weight", yscale="log")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    legend(ax, loc="center left", bbox_to_anchor=(1, 0.5))
+    legend(ax, loc="center left", bbox_to_anchor=(1, 0.5), handlelength=4)
     return picture
 
 

@@ -1,10 +1,12 @@
 """The one style that every figure shares."""
 
+import collections
 import io
 from collections.abc import Iterable
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and two of Paul Tol's.
@@ -28,6 +30,8 @@ _FAMILIES = (
 )
 _FIXED = {name: PALETTE[i] for family in _FAMILIES for i, name in enumerate(family)}
 _FIXED |= {"fedsgd": "#999933", "pooled": PALETTE[8], "localonly": PALETTE[9]}
+# White or black, how much of it is mixed in, and the dashes.
+_VARIANTS = ((1, 0.0, "-"), (1, 0.5, "--"), (0, 0.5, ":"), (1, 0.7, "-."), (0, 0.25, (0, (6, 3))))
 
 
 def _fixed(name: object) -> str | None:
@@ -44,6 +48,24 @@ def color(name: object, among: Iterable[object] = ()) -> str:
     free = [c for c in PALETTE if c not in taken] or list(PALETTE)
     others = [other for other in names if _fixed(other) is None]
     return _fixed(name) or free[others.index(name) % len(free)]
+
+
+def lines(names: Iterable[object]) -> dict[object, dict[str, Any]]:
+    """The colour and dashes of each series, for names such as "2 CPU, while".
+
+    A name takes the colour of the loop or algorithm among its parts. Further series of that colour
+    get lighter and darker shades of it, and other dashes.
+    """
+    parts = {name: str(name).split(",") for name in names}
+    kinds = {name: next(filter(_fixed, parts[name]), name) for name in parts}
+    styles, seen = {}, collections.Counter[str]()
+    for name, kind in kinds.items():
+        hue = color(kind, kinds.values())
+        towards, share, dashes = _VARIANTS[seen[hue] % len(_VARIANTS)]
+        shade = to_hex(tuple(c + share * (towards - c) for c in to_rgb(hue)))  # type: ignore[arg-type]
+        styles[name] = {"color": shade.upper(), "linestyle": dashes}
+        seen[hue] += 1
+    return styles
 
 
 def plain(text: object) -> str:
