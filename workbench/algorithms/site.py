@@ -105,7 +105,7 @@ class Site:
 
     def _takes_pairs(self, job: Job, cohort: list[Block], lanes: int) -> bool:
         """Whether a lane takes two blocks at a time, which saves calls and leaves none idle."""
-        even = len(cohort) % (2 * lanes) == 0 and all(len(block) > 1 for block in cohort)
+        even = len(cohort) % (2 * lanes) == 0 and any(len(block) > 1 for block in cohort)
         return even and job.loop == "xla" and self._shares_tables and not self.block_width
 
     @property
