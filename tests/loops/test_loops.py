@@ -13,6 +13,7 @@ from problems import (
     examples,
     flat,
     needs_tensorflow,
+    scalar_batch,
     scalar_model,
     sgd,
 )
@@ -85,6 +86,43 @@ def test_pairs_of_blocks_have_the_same_bits_in_one_call_or_several(count, monkey
     assert runs[0].fingerprint == runs[1].fingerprint
     assert runs[0].clients.equals(runs[1].clients)
     assert list(runs[0].clients.num_examples) == list(data.sizes)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "merges"),
+    [
+        (lambda: keras.layers.Dense(5, "tanh", kernel_regularizer="l2"), True),
+        (lambda: keras.layers.Dropout(0.5), False),
+        (keras.layers.BatchNormalization, False),
+    ],
+    ids=["dense", "dropout", "batch norm"],
+)
+def test_a_full_gradient_merges_batches_only_where_that_changes_nothing(hidden, merges):
+    rng = np.random.default_rng(0)
+    weighted = {n: (*examples(n, n), rng.random(n, "float32")) for n in (1, 39, 40, 41, 83)}
+    data, options = wb.data.from_clients(weighted), {"batch_size": 4, "epochs": 2, "rounds": 2}
+    ours, plain = (
+        wb.train(
+            wb.algorithms.build_fed_sgd(lambda: classifier(hidden()), sgd(0.5), loop=loop),
+            data,
+            progress=False,
+            **options,
+        )
+        for loop in ("xla", "while")
+    )
+    (form,) = ours.experiment.process.programs._clients
+    assert form.loop.merge == (10 if merges else 1)
+    np.testing.assert_allclose(flat(ours.weights), flat(plain.weights), atol=1e-6)
+    columns = ["train_loss", "train_accuracy", "num_examples"]
+    np.testing.assert_allclose(ours.history[columns], plain.history[columns], rtol=1e-6)
+
+
+def test_merged_batches_are_counted_as_they_were_given():
+    process = wb.algorithms.build_fed_sgd(scalar_model, sgd(0.5), loop="xla")
+    batches = [scalar_batch(1, 2, 3), scalar_batch(10), scalar_batch(4, 4)]
+    state, metrics = process.next(process.initialize(), [batches])
+    assert flat(state.weights) == pytest.approx([4])  # 0.5 * 2 * the mean of the targets.
+    assert metrics["client_work"]["train"]["num_batches"] == 3
 
 
 def test_data_loaded_on_demand_trains_alike():

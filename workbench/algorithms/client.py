@@ -124,7 +124,8 @@ class Client:
 
         moving = start.statistics, start.local_statistics
         carry = trees.zeros_like(weights), moving, self._model.metrics.zero()
-        total, moving, tally = self._loop.fold(advance, carry, self._one_pass)
+        total, moving, tally = self._loop.total(advance, carry, self._one_pass)
+        tally = {**tally, "num_batches": ops.cast(self._pass_steps, "int32")}  # Some may merge.
         gradient = trees.map(lambda x: x / ops.cast(self.num_examples, x.dtype), total)
         return gradient, Work(
             start._replace(statistics=moving[0], local_statistics=moving[1]), tally

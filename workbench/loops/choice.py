@@ -13,6 +13,7 @@ LOOPS = ("auto", "python", "reduce", "iterator", "while", "xla")
 _PLAIN = {loop.name: loop for loop in (Python(), Reduce(), Iterator(), While())}
 _MOST_WIDTHS = 3
 _MOST_PADDING = 4.0
+_MERGED_ROWS = 40  # With fewer, moving the weights through memory costs more than the arithmetic.
 
 
 class Choice(NamedTuple):
@@ -81,5 +82,6 @@ def make(name: str, fit: Fit, shapes: Shapes, counts: np.ndarray) -> Loop:
         return _PLAIN[name]
     few = shapes.widths is not None and len(shapes.widths) <= _MOST_WIDTHS
     if fit.can_pad and not (few and shapes.padding > _MOST_PADDING):
-        return Xla((shapes.widest or 1 << (int(counts.max()) - 1).bit_length(),), pad=True)
+        width = shapes.widest or 1 << (int(counts.max()) - 1).bit_length()
+        return Xla((width,), pad=True, merge=max(1, _MERGED_ROWS // width) if fit.can_merge else 1)
     return Xla(shapes.widths or tuple(np.unique(counts).tolist()))

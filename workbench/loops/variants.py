@@ -24,6 +24,10 @@ class Loop(abc.ABC):
     def fold(self, step: Step, carry: Tree, batches: Batches) -> Tree:
         """The carry after a step on each batch in turn."""
 
+    def total(self, step: Step, carry: Tree, batches: Batches) -> Tree:
+        """`fold` over one pass, for a step that only adds up over rows, so batches may merge."""
+        return self.fold(step, carry, batches)
+
 
 @dataclasses.dataclass(frozen=True)
 class Python(Loop):
@@ -85,12 +89,23 @@ class Xla(Loop):
     """The same loop for XLA, which must know every shape.
 
     With `pad`, short batches are filled up to the one width. Otherwise the step is compiled once
-    for each of the `widths`, and each batch picks its own.
+    for each of the `widths`, and each batch picks its own. `total` takes `merge` batches at once.
     """
 
     name = "xla"
     widths: tuple[int, ...]
     pad: bool = False
+    merge: int = 1
+
+    def total(self, step: Step, carry: Tree, batches: Batches) -> Tree:
+        if self.merge == 1:
+            return self.fold(step, carry, batches)
+
+        def advance(i: Tensor, carry: Tree) -> Tree:
+            batch = batches.merged(i * self.merge, self.merge, self.merge * self.widths[0])
+            return step(carry, batch, i)
+
+        return engine.repeat((batches.steps + self.merge - 1) // self.merge, advance, carry)
 
     def fold(self, step: Step, carry: Tree, batches: Batches) -> Tree:
         def advance(i: Tensor, carry: Tree) -> Tree:

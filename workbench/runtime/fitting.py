@@ -47,6 +47,7 @@ class Fit:
             self._whole = self._tally(slice(None))
         self._check_metrics_are_sums(sample, outputs)
         self.can_pad = traits.can_pad(model, sample, outputs)
+        self.can_merge = self.can_pad and not traits.sees_batches(model)
         self.row_size = trees.size((sample.x, outputs)) // num_rows(sample)
 
     def check(self, client: ClientId, rows: Batch) -> None:

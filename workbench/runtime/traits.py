@@ -120,3 +120,10 @@ def can_pad(model: PureModel, batch: Batch, outputs: Tree) -> bool:
             for loss, _ in losses.summands(model.keras)
         )
     )
+
+
+def sees_batches(model: PureModel) -> bool:
+    """Whether a layer's draws or statistics in training depend on which rows share a batch."""
+    return any(
+        layer._seed_generators or batch_norm.is_stock(layer) for layer in layers_of(model.keras)
+    )
