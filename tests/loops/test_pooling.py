@@ -1,3 +1,8 @@
+import os
+import platform
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -24,3 +29,36 @@ def test_values_and_gradients_are_those_of_keras_also_among_equals(size):
 def test_other_poolings_are_left_to_keras():
     pool = keras.layers.MaxPooling2D
     assert not any(map(pooling.is_tiled, [pool(3, 2), pool(2, padding="same"), pool(8)]))
+
+
+ON_ONEDNN = """
+import keras, numpy as np, workbench as wb
+from workbench.runtime import pooling
+
+def model_fn():
+    layers = keras.layers
+    body = [layers.Conv2D(8, 3, activation="relu"), layers.MaxPooling2D(2), layers.Dropout(0.3)]
+    head = [layers.Flatten(), layers.Dense(8, "gelu"), layers.LayerNormalization(), layers.Dense(3)]
+    model = keras.Sequential([keras.Input((8, 8, 2)), *body, *head])
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+rng = np.random.default_rng(0)
+data = wb.data.iid((rng.integers(2, size=(35, 8, 8, 2)) / 2, rng.integers(3, size=35)), 5)
+print(pooling.is_tiled(keras.layers.MaxPooling2D(2)))
+for loop in "reduce", "iterator", "while":
+    sgd = wb.optimizers.build_sgdm(0.1)
+    process = wb.algorithms.build_weighted_fed_avg(model_fn, sgd, loop=loop)
+    print(wb.train(process, data, rounds=2, batch_size=4, progress=False).fingerprint)
+"""
+
+
+@pytest.mark.slow
+@needs_tensorflow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is the default on x86 alone")
+def test_with_onednn_keras_pools_and_the_graph_loops_still_agree():
+    """Every other test runs with oneDNN off."""
+    environment = {**os.environ, "TF_ENABLE_ONEDNN_OPTS": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", ON_ONEDNN], text=True, env=environment)
+    replaced, *fingerprints = printed.split()
+    assert replaced == "False" and fingerprints == fingerprints[:1] * 3

@@ -2,7 +2,8 @@
 
 `MaxPoolGrad` searches every window again, element by element. Where windows do not overlap, a
 maximum across and then one down give the same values, and send the gradient to the same element
-(the first of equals), in less than half the time.
+(the first of equals), in less than half the time. oneDNN remembers where each maximum was, which is
+faster still, so where it is on the layer is left to it.
 """
 
 import functools
@@ -11,6 +12,7 @@ import keras
 from keras import ops
 
 from workbench.runtime import backend, devices
+from workbench.runtime.backend import engine
 from workbench.runtime.trees import Tensor
 
 
@@ -23,7 +25,14 @@ def is_tiled(layer: keras.Layer) -> bool:
         and max(layer.pool_size) <= 3
         and backend.NAME == "tensorflow"
         and devices.only_cpus()
+        and (engine.under_xla() or not _uses_onednn())
     )
+
+
+def _uses_onednn() -> bool:
+    from tensorflow.python.util import _pywrap_util_port
+
+    return bool(_pywrap_util_port.IsMklEnabled())
 
 
 def call(layer: keras.Layer, inputs: Tensor) -> Tensor:
