@@ -66,10 +66,12 @@ class Seating:
         capacity: int,
         members: Sequence[Member],
         spans: Spans,
+        has_state: bool,
         device: str,
     ) -> None:
         self._function, self._capacity, self._device = function, capacity, device
         self._members, self._waiting = members, enumerate(spans.examples.tolist())
+        self._has_state = has_state
         self._seats = Seat(
             np.array([member.key for member in members]),
             np.array([member.position for member in members], "int32"),
@@ -87,8 +89,7 @@ class Seating:
     def _call(self, first: Sequence[int], second: Sequence[int] = ()) -> Callable[[], Done]:
         rows = [*first, *second]
         filled = np.array(rows + rows[:1] * (self._capacity - len(rows)))
-        has_state = bool(trees.leaves(self._members[0].state))
-        states = [self._members[row].state for row in (filled if has_state else filled[:1])]
+        states = [self._members[row].state for row in (filled if self._has_state else filled[:1])]
         arguments = (
             Seat(*(engine.tensor(column[filled]) for column in self._seats)),
             engine.put(states, self._device),

@@ -136,7 +136,8 @@ class Site:
         table, spans = self.feed.load(members, device)
         if not spans.examples.any():
             return [lambda: self._joined([])] * len(shares)
-        form = self._form(job, table.counts, bool(trees.leaves(members[0].state)), device)
+        has_state = bool(trees.leaves(members[0].state))
+        form = self._form(job, table.counts, has_state, device)
 
         def run(share: list[list[Callable[[], Done]]]) -> Done:
             with engine.on(device):
@@ -147,7 +148,7 @@ class Site:
             table = rounded_up(table) if isinstance(form.loop, Xla) else table
             shared = engine.put(trees.map(engine.tensor, (table, job.broadcast)), device)
             function = functools.partial(self.programs.clients(form), *shared)
-            seating = calls.Seating(function, form.capacity, members, spans, device)
+            seating = calls.Seating(function, form.capacity, members, spans, has_state, device)
             return [functools.partial(run, seating.next([*map(len, share)])) for share in shares]
 
     def _form(self, job: Job, counts: np.ndarray, has_state: bool, device: str) -> Form:

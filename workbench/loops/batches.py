@@ -30,27 +30,29 @@ class Batches(NamedTuple):
     def count(self, step: Tensor) -> Tensor:
         return engine.take(self.table.counts, self.first + step)
 
+    def fetch(self, step: Tensor, width: int | None = None, pad: bool = False) -> Batch:
+        """A step's batch. `width` fixes its length; with `pad` the last row fills it up."""
+        batch, extents = self._rows(step, self.count(step), width, pad), self.table.extents
+        if extents is not None:
+            batch = trees.map(lambda a, e: _crop(a, e, self.first + step), batch, extents)
+        return batch
+
     def merged(self, step: Tensor, number: int, width: int) -> Batch:
         """Up to `number` batches of one pass from `step` on, as one that is padded to `width`."""
         last = ops.minimum(step + number, self.steps) - 1
-        start, end = (engine.take(self.table.offsets, self.first + i) for i in (step, last))
-        count = end - start + self.count(last)
-        positions = ops.minimum(ops.arange(width, dtype="int32"), count - 1)
-        return self._rows(start + positions)._replace(count=count)
+        count = self._offset(last) + self.count(last) - self._offset(step)
+        return self._rows(step, count, width, pad=True)
 
-    def _rows(self, places: Tensor) -> Batch:
-        indices = engine.take(self.table.order, places)
-        return trees.map(lambda array: rows.gathered(array, indices), self.table.rows)
+    def _offset(self, step: Tensor) -> Tensor:
+        return engine.take(self.table.offsets, self.first + step)
 
-    def fetch(self, step: Tensor, width: int | None = None, pad: bool = False) -> Batch:
-        """A step's batch. `width` fixes its length; with `pad` the last row fills it up."""
-        table, count = self.table, self.count(step)
+    def _rows(self, step: Tensor, count: Tensor, width: int | None, pad: bool) -> Batch:
+        """`count` rows, from the first of a step's batch on."""
         positions = ops.arange(count if width is None else width, dtype="int32")
         if pad:
             positions = ops.minimum(positions, count - 1)
-        batch = self._rows(engine.take(table.offsets, self.first + step) + positions)
-        if table.extents is not None:
-            batch = trees.map(lambda a, e: _crop(a, e, self.first + step), batch, table.extents)
+        indices = engine.take(self.table.order, self._offset(step) + positions)
+        batch = trees.map(lambda array: rows.gathered(array, indices), self.table.rows)
         return batch._replace(count=count) if pad else batch
 
 

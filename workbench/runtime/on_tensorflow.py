@@ -12,6 +12,7 @@ import numpy as np
 import optree
 import tensorflow as tf
 
+from workbench.data.memory import ALIGNMENT
 from workbench.runtime import trees, twins
 from workbench.runtime.trees import Tensor, Tree
 
@@ -208,7 +209,8 @@ def put(tree: Tree, device: str) -> Tree:
 
 def resident(array: np.ndarray, device: str) -> Tensor:
     """An array that stays on a device. A large, aligned one is shared with the CPU, not copied."""
-    large = array.nbytes > 2**20 and array.dtype.kind in "fiu" and array.ctypes.data % 64 == 0
+    aligned = array.ctypes.data % ALIGNMENT == 0
+    large = array.nbytes > 2**20 and array.dtype.kind in "fiu" and aligned
     with on(device):
         return tf.identity(
             tf.experimental.dlpack.from_dlpack(array.__dlpack__()) if large else array
