@@ -1,6 +1,8 @@
 """`LearningProcess`: an algorithm ready to run, one round at a time."""
 
 import collections
+import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
+from workbench.aggregators.base import Privacy
 from workbench.algorithms import state as states
 from workbench.algorithms import tasks
 from workbench.algorithms.base import Algorithm
@@ -21,6 +24,7 @@ from workbench.data.ids import as_id
 from workbench.loops.given import MAX_BATCHES, GivenFeed
 from workbench.runtime import devices, trees
 from workbench.runtime.building import ModelFn
+from workbench.runtime.model import PureModel
 from workbench.runtime.trees import Tree
 from workbench.runtime.weights import ModelWeights, require_shapes
 
@@ -40,13 +44,35 @@ class LearningProcess:
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.programs = setup, Programs(setup)
-        self._warned = False
+        self._warned = self._warned_of_size = False
 
     def __repr__(self) -> str:
         return f"LearningProcess({self.setup.algorithm!r}, loop={self.setup.loop!r})"
 
+    def refresh(self, quickly: bool = False) -> list[str]:
+        """Drops compiled code that an edit has outdated, and says what changed.
+
+        Compiled code holds the values that globals had when it was traced. `wb.train` and
+        `initialize` call this. `next` calls it `quickly`, which traces nothing to find out.
+        """
+        model = self.setup.model
+        if found := model.identity.changes(quickly=quickly):
+            self.setup = dataclasses.replace(self.setup, model=model.renewed())
+        elif self.programs.is_stale:
+            found = ["the algorithm, an optimizer or an aggregator reads another value"]
+        if found:
+            self.programs = Programs(self.setup)
+        return found
+
+    def _with_model(self, model: PureModel | None) -> "LearningProcess":
+        """The process for an earlier run's model, which `refresh` may have replaced since."""
+        if model is None or model is self.setup.model:
+            return self
+        return LearningProcess(dataclasses.replace(self.setup, model=model))
+
     def initialize(self, seed: int = 0) -> ServerState:
         """The state before round 1. The seed fixes the initial weights and every later draw."""
+        self.refresh()
         return states.initial(self.setup, seed)
 
     def next(
@@ -64,6 +90,8 @@ class LearningProcess:
         """
         output = self._round(state, client_data, local_steps, max_batches).run()
         self._warned = self._warned or warn_of_non_finite(output)
+        sizes = [len(client_data)]
+        self._warned_of_size = self._warned_of_size or warn_of_cohorts(self.setup.privacy, sizes)
         return output
 
     def client_work(
@@ -97,6 +125,7 @@ class LearningProcess:
                     "dict from each client's id to its batches."
                 )
             client_data = dict(enumerate(client_data))
+        self.refresh(quickly=True)
         clients = {client: client_data[client] for client in sorted_ids(client_data)}
         feed = GivenFeed(clients, local_steps, cap, self.setup.model.floats)
         return Round(Site(self.programs, feed, devices.resolve(None)), state, list(clients))
@@ -192,3 +221,26 @@ def warn_of_non_finite(output: LearningProcessOutput, stacklevel: int = 3) -> bo
             stacklevel=stacklevel,
         )
     return bool(bad)
+
+
+def warn_of_cohorts(
+    privacy: Privacy | None, sizes: Sequence[int], last: bool = False, stacklevel: int = 3
+) -> bool:
+    """Warns if cohorts are not of a private aggregator's size, and says whether it did.
+
+    Sizes may vary by chance, as under Poisson sampling. So they must be alike, or far off.
+    """
+    if privacy is None:
+        return False
+    expected, mean = privacy.clients_per_round, sum(sizes) / len(sizes)
+    alike = (last or len(sizes) >= 5) and min(sizes) == max(sizes)
+    if abs(mean - expected) <= (0.5 if alike else 4 * math.sqrt(expected / len(sizes))):
+        return False
+    warnings.warn(
+        f"The private aggregator divides by clients_per_round={expected:g}, but a cohort has "
+        f"{mean:.3g} clients{'' if min(sizes) == max(sizes) else ' on average'}, so the server's "
+        f"step is {mean / expected:.2g} times as long as a mean would make it. Make the two agree.",
+        RuntimeWarning,
+        stacklevel=stacklevel,
+    )
+    return True

@@ -1,8 +1,8 @@
 """A process's compiled code, which it keeps for all of its runs, and what it knows of its data."""
 
 import collections
-import functools
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keras import ops
@@ -17,6 +17,7 @@ from workbench.loops.batches import Batches, Table
 from workbench.loops.variants import Loop, Python, Xla
 from workbench.runtime import trees
 from workbench.runtime.backend import engine
+from workbench.runtime.descriptions import describe
 from workbench.runtime.fitting import Fit
 from workbench.runtime.model import Batch
 from workbench.runtime.trees import Tensor, Tree
@@ -34,21 +35,43 @@ class Form(NamedTuple):
 class Programs:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.xla_failure: str | None = None
+        self._reads = self._read()
         self._clients: dict[Form, Any] = {}
         self._fits: dict[Any, Fit] = {}
         self._lock = threading.Lock()
         self.add = engine.Compiled(trees.add)
         # A stack's length varies and an aggregator may want to know it, so that decodes eagerly.
         eager = not all(aggregator.streams for aggregator in setup.aggregators.values())
-        steps: list[Any] = [functools.partial(f, setup) for f in (server.decode, server.finish)]
+        steps: list[Any] = [self._watched(f, setup) for f in (server.decode, server.finish)]
         self.decode: Any
         self.finish: Any
         self.decode, self.finish = steps if eager else [*map(engine.Compiled, steps)]
-        self.distribute = engine.Compiled(setup.distributor.next) if setup.distributor else None
+        self.distribute = setup.distributor and engine.Compiled(
+            self._watched(setup.distributor.next)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Programs, (self.setup,)
+
+    def _read(self) -> str:
+        setup = self.setup
+        return ascii(describe((setup.algorithm, setup.aggregators, setup.distributor)))
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the algorithm, an optimizer or an aggregator reads other values by now."""
+        return self._read() != self._reads
+
+    def _watched(self, function: Callable[..., Tree], *first: Any) -> Callable[..., Tree]:
+        """What the user's code changes while it is traced, such as a log, is no edit."""
+
+        def watched(*args: Tree) -> Tree:
+            was_stale, result = self.is_stale, function(*first, *args)
+            if not was_stale:
+                self._reads = self._read()
+            return result
+
+        return watched
 
     def fit(self, client: ClientId, rows: Batch) -> Fit:
         """What the model does with rows like these."""
@@ -57,6 +80,8 @@ class Programs:
         with self._lock:
             if key not in self._fits:
                 self._fits[key] = Fit(self.setup.model, client, rows)
+                if not (identity := self.setup.model.identity).computations:
+                    identity.of(self._fits[key].spec)
             return self._fits[key]
 
     def clients(self, form: Form) -> Any:
@@ -67,7 +92,7 @@ class Programs:
         """
         with self._lock:
             if form not in self._clients:
-                function = functools.partial(_run_clients, self.setup, form)
+                function = self._watched(_run_clients, self.setup, form)
                 compiled = engine.Compiled(function, isinstance(form.loop, Xla), any_length=1)
                 self._clients[form] = (
                     _eager(function) if isinstance(form.loop, Python) else compiled

@@ -20,6 +20,7 @@ from workbench.runtime import backend, devices, trees
 from workbench.runtime.backend import engine
 
 DEFAULT_BLOCK_WIDTH = 16
+_NO_XLA = "XLA cannot compile the model: "
 
 Block = Sequence[Member]
 Share = Sequence[Block]
@@ -47,6 +48,7 @@ class Site:
     devices: tuple[str, ...]
     block_width: int | None = None
     remote: Remote | None = None
+    _xla_failure: str | None = None  # Not the process's, since other batches may compile.
 
     def __post_init__(self) -> None:
         if self.block_width is not None:
@@ -63,13 +65,18 @@ class Site:
     @property
     def choice(self) -> choice.Choice:
         """The loop that trains on this data."""
-        asked, failure = self.programs.setup.loop, self.programs.xla_failure
+        asked, failure = self.programs.setup.loop, self._xla_failure
         if not self.fit:
             return choice.Choice(asked, "no client has examples")
         chosen = choice.choose(asked, self.fit, self.feed.shapes, self.devices[0])
         if failure and chosen.name == "xla":
-            return choice.Choice("while", f"XLA cannot compile the model: {failure}")
+            return choice.Choice("while", _NO_XLA + failure)
         return chosen
+
+    def continue_after(self, reason: str) -> None:
+        """Stays off XLA if a run's earlier rounds left it, as their `loop_reason` tells."""
+        if reason.startswith(_NO_XLA):
+            self._xla_failure = reason.removeprefix(_NO_XLA)
 
     def run(self, task: Task, broadcast: Broadcast, members: Sequence[Member]) -> Done:
         """The task on each member. Under `auto`, what XLA cannot compile runs without it."""
@@ -83,7 +90,7 @@ class Site:
                 raise
             failure = engine.summary(error)
         done = self._run(Job(task, "while", broadcast), members)
-        self.programs.xla_failure = failure
+        self._xla_failure = failure
         return done
 
     def _run(self, job: Job, members: Sequence[Member]) -> Done:

@@ -28,11 +28,11 @@ class ServerState(NamedTuple):
     clients: dict[ClientId, Tree]  # {"algorithm": ..., "weights": ...} of those that keep any.
 
 
-def initial(setup: Setup, seed: int) -> ServerState:
+def initial(setup: Setup, seed: int, check: bool = True) -> ServerState:
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be a whole number, not {seed!r}.")
     setup.check_model()
-    weights = setup.model.initial_weights(int(seed))
+    weights = setup.model.initial_weights(int(seed), check=check)
     return starting_from(setup, int(seed), weights)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import html
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ class FederatedData:
         label_names: What each class stands for, where labels were encoded: `label_names[y]`.
         categories: The levels of each one-hot encoded column, in the order of their features.
     """
+
+    _digested: tuple[list[int], str] = ([], "")
 
     def __init__(
         self,
@@ -125,11 +128,19 @@ class FederatedData:
         if self.on_demand:
             state.update(f" version {self.version!a}".encode())
             return state.hexdigest()[:32]
+        # The arrays may be the caller's, and change. A checksum tells, in a fraction of the time.
+        checksums = [*map(zlib.crc32, self._pieces())]
+        if checksums != self._digested[0]:
+            for piece in self._pieces():
+                state.update(piece)
+            self._digested = checksums, state.hexdigest()[:32]
+        return self._digested[1]
+
+    def _pieces(self) -> Iterator[Any]:
         for client in self:
             for name, array in named_arrays(self[client]):
-                state.update(ascii((name, array.dtype.name, array.shape)).encode())
-                state.update(_content(array))
-        return state.hexdigest()[:32]
+                yield ascii((name, array.dtype.name, array.shape)).encode()
+                yield _content(array)
 
     def plot(self, max_clients: int = 100) -> Any:
         """A figure of each client's size and mix of labels, for up to `max_clients` clients."""

@@ -23,7 +23,7 @@ from workbench.experiments.run import Run
 from workbench.loops import blocks
 from workbench.loops.feeds import Feed, Member
 from workbench.loops.planned import Batching, PlannedFeed
-from workbench.runtime import backend, devices, parcels, trees
+from workbench.runtime import backend, computation, devices, parcels, trees
 from workbench.runtime.backend import engine
 from workbench.runtime.layers import layers_of
 from workbench.runtime.model import PureModel
@@ -191,7 +191,11 @@ def _on_host(tree: Tree) -> Tree:
 def _traits(model: PureModel) -> dict[str, Any]:
     """What a worker's own call of `model_fn` has to reproduce."""
     policies = [layer.dtype_policy.name for layer in layers_of(model.keras)]
-    return {"backend": backend.NAME, "model": (model.architecture, policies)}
+    return {
+        "backend": backend.NAME,
+        "model": (model.architecture, policies),
+        "computations": model.identity.computations[:1],
+    }
 
 
 def _require_same(model: PureModel, traits: dict[str, Any]) -> None:
@@ -200,7 +204,10 @@ def _require_same(model: PureModel, traits: dict[str, Any]) -> None:
             f"A worker's Keras runs on {backend.NAME}, not on {traits['backend']}. Start the "
             f"workers with KERAS_BACKEND={traits['backend']}."
         )
-    if traits != _traits(model):
+    if traits["model"] != _traits(model)["model"] or any(
+        computation.differences(known, model.identity.of(known["batch"]), roughly=True)
+        for known in traits["computations"]
+    ):
         raise ValueError(
             "model_fn builds another model on a worker than it did here. If a global that it reads "
             "has changed, build the process again. Workers do not share Keras's global settings, "

@@ -15,8 +15,8 @@ from workbench.algorithms.fed_sgd import build_fed_sgd
 from workbench.algorithms.state import ServerState
 from workbench.data.checks import check_whole
 from workbench.data.examples import as_examples
+from workbench.experiments import interrupts, settings
 from workbench.experiments import progress as progress_bar
-from workbench.experiments import settings
 from workbench.experiments.records import Record, digest, environment, probes
 from workbench.experiments.run import Run
 from workbench.optimizers import Optimizer
@@ -46,11 +46,12 @@ def train_data_parallel(
     seed: int = 0,
     devices: Any = None,
     progress: bool = True,
+    on_interrupt: str = "return",
 ) -> Run:
     """Steps on one loss, each global batch divided among replicas. Needs TensorFlow.
 
     In the result, a replica stands where a federated run has a client. An interrupt returns the
-    run up to its last whole round.
+    run up to its last whole round, with a warning.
 
     Args:
         model_fn: As for a federated process, whose initial weights it has under the same `seed`.
@@ -59,7 +60,7 @@ def train_data_parallel(
             `(x, y)` or `(x, y, sample_weight)`. Replicas take its batches in turn.
         rounds: How many rows the history has.
         steps_per_round: None means one pass over the dataset. Further passes begin as needed.
-        test_data: As in `wb.train`, like `eval_every` and `progress`.
+        test_data: As in `wb.train`, like `eval_every`, `progress` and `on_interrupt`.
         seed: Fixes the initial weights and the dropout masks. Seed any shuffle in `dataset_fn`.
         devices: Names from `wb.devices.available()`, a replica on each, or a strategy.
     """
@@ -80,6 +81,7 @@ def train_data_parallel(
         )
     check_whole("rounds", rounds, 0)
     check_whole("eval_every", eval_every, 1)
+    interrupts.check(on_interrupt)
     if steps_per_round is not None:
         check_whole("steps_per_round", steps_per_round, 1)
     trainer = _Trainer(model_fn, optimizer, dataset_fn, steps_per_round, seed, devices)
@@ -98,6 +100,7 @@ def train_data_parallel(
         except KeyboardInterrupt:
             del run.records[run.state.round :]
             run.stopped = "interrupt"
+    interrupts.report(on_interrupt, run, f"{run.rounds} of {rounds} rounds")
     return run
 
 
@@ -170,7 +173,11 @@ class _Trainer:
             environment(self.devices[0]),
             None,
             pure_model=self._model,
-            _settings={"model": settings.of_model(self._model), "seed": state.seed, "data": None},
+            settings={
+                "model": settings.of_model(self._model, *self._model.identity.computations),
+                "seed": state.seed,
+                "data": None,
+            },
         )
 
     def _round(self) -> Iterator[Any]:

@@ -10,7 +10,8 @@ from workbench.algorithms.evaluation import Evaluator
 from workbench.algorithms.process import LearningProcess
 from workbench.algorithms.round import Conduct, LearningProcessOutput, Round
 from workbench.algorithms.site import Site
-from workbench.algorithms.state import ServerState
+from workbench.algorithms.state import ServerState, initial
+from workbench.data import codes
 from workbench.data.checks import check_whole
 from workbench.data.federated import FederatedData, sorted_ids
 from workbench.experiments.attacks import Attack
@@ -55,15 +56,18 @@ class Session:
     ) -> None:
         self.experiment = experiment
         process, data, attack = experiment.process, experiment.data, experiment.attack
+        process.refresh()
         self.accountant = None
         if privacy := process.setup.privacy:
             self.accountant = Accountant(privacy, experiment.sampler, len(data), experiment.delta)
         trained_on = attack.poisoned(data) if attack else data
-        feed = PlannedFeed(trained_on, experiment.batching, process.setup.model.floats)
+        sequences = bool(experiment.batching.class_weight) and _labels_sequences(process, data)
+        feed = PlannedFeed(trained_on, experiment.batching, process.setup.model.floats, sequences)
+        self.test_data = codes.recoded(experiment.test_data, codes.as_text(data), "test_data")
         self.site = Site(process.programs, feed, devices, block_width)
         self._evaluator = None
         if experiment.test_data is not None:
-            self._evaluator = Evaluator.pooling(process.programs, experiment.test_data, devices)
+            self._evaluator = Evaluator.pooling(process.programs, self.test_data, devices)
             if process.setup.model.layout.is_personal and not any(
                 c in data for c in self._evaluator.data
             ):
@@ -74,11 +78,10 @@ class Session:
                     stacklevel=3,
                 )
 
-    def initial_state(self) -> ServerState:
-        experiment = self.experiment
-        return experiment.process.set_hparams(
-            experiment.process.initialize(experiment.seed), experiment.hparams
-        )
+    def initial_state(self, check: bool = True) -> ServerState:
+        """With `check`, `model_fn` must still build the process's model."""
+        state = initial(self.site.programs.setup, self.experiment.seed, check)
+        return self.experiment.process.set_hparams(state, self.experiment.hparams)
 
     def round(self, state: ServerState) -> Round:
         """The round after `state`, with its cohort drawn, not yet run."""
@@ -128,3 +131,12 @@ class Session:
             for name, v in pooled.items()
             if name not in ("num_examples", "num_batches")
         }
+
+
+def _labels_sequences(process: LearningProcess, data: FederatedData) -> bool:
+    """Whether a row has several labels, and the model's output an axis of classes for each."""
+    sample = PlannedFeed(data, Batching(), process.setup.model.floats).sample()
+    shape = getattr(sample[1].y, "shape", ())[1:] if sample else ()
+    if not sample or shape in ((), (1,)):
+        return False
+    return [output[:-1] for output in process.programs.fit(*sample).output_shapes] == [shape]

@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from workbench.aggregators.base import Privacy
 from workbench.data.checks import check_whole
 from workbench.experiments import samplers
@@ -31,12 +33,14 @@ class Accountant:
             raise ValueError(
                 f"The private aggregator has clients_per_round={privacy.clients_per_round:g}, but "
                 f"a cohort of this run has {size:.10g} clients"
-                f"{' on average' if isinstance(sampler, Poisson) else ''}. Make the two agree."
+                f"{' on average' if type(sampler) is Poisson else ''}. Make the two agree."
             )
         self.delta: float = float(delta)
-        poisson = isinstance(sampler, Poisson)
+        poisson = type(sampler) is Poisson
         self.adjacency: str = "add or remove one client" if poisson else "replace one client"
-        self._round: Any = _one_round(float(privacy.noise_multiplier), sampler, population)
+        self._round: tuple[Any, Any] = _one_round(
+            float(privacy.noise_multiplier), sampler, population
+        )
 
     def epsilon(self, rounds: int) -> float:
         """After that many rounds. Without noise it is infinite."""
@@ -44,7 +48,8 @@ class Accountant:
 
         if rounds == 0:
             return 0.0
-        return float(compute_epsilon(self._round.orders, self._round.rdp * rounds, self.delta)[0])
+        orders, rdp = self._round
+        return float(compute_epsilon(orders, rdp * rounds, self.delta)[0])
 
 
 def calibrate_noise(
@@ -91,28 +96,37 @@ def calibrate_noise(
 
 def _cohort_size(sampler: Sampler, population: int) -> float | None:
     """The expected size, if the sampler is one that we know."""
-    if isinstance(sampler, Poisson):
+    if type(sampler) is Poisson:
         return sampler.rate * population
-    return sampler.size if isinstance(sampler, Uniform) else None
+    return sampler.size if type(sampler) is Uniform else None
 
 
-def _one_round(noise_multiplier: float, sampler: Sampler, population: int) -> Any:
+def _one_round(noise_multiplier: float, sampler: Sampler, population: int) -> tuple[Any, Any]:
+    """The Rényi orders, and at each the least of the bounds that hold under the run's adjacency.
+
+    The bound without sampling always holds, since a cohort that leaves a client out reveals nothing
+    of it. For most of a population it is lower than the bound for sampling without replacement.
+    """
     import dp_accounting as dp
 
-    event: dp.DpEvent
-    if isinstance(sampler, Poisson):
+    events: list[dp.DpEvent]
+    if type(sampler) is Poisson:
         relation = dp.NeighboringRelation.ADD_OR_REMOVE_ONE
-        event = dp.PoissonSampledDpEvent(sampler.rate, dp.GaussianDpEvent(noise_multiplier))
+        events = [dp.GaussianDpEvent(noise_multiplier)]
+        events.append(dp.PoissonSampledDpEvent(sampler.rate, events[0]))
     else:
         # Replacing a client moves a sum twice as far as removing it, the adaptive clip's count of
         # halves too. dp-accounting leaves that factor to its caller.
         relation = dp.NeighboringRelation.REPLACE_ONE
-        event = dp.GaussianDpEvent(noise_multiplier / 2)
-        if isinstance(sampler, Uniform) and sampler.size < population:
-            event = dp.SampledWithoutReplacementDpEvent(population, sampler.size, event)
+        events = [dp.GaussianDpEvent(noise_multiplier / 2)]
+        if type(sampler) is Uniform and sampler.size < population:
+            events.append(dp.SampledWithoutReplacementDpEvent(population, sampler.size, events[0]))
     with _without_notes_on_orders():
-        accountant = dp.rdp.RdpAccountant(neighboring_relation=relation)
-        return accountant.compose(event if noise_multiplier else dp.NonPrivateDpEvent())
+        bounds = [
+            dp.rdp.RdpAccountant(neighboring_relation=relation).compose(event)
+            for event in (events if noise_multiplier else [dp.NonPrivateDpEvent()])
+        ]
+    return bounds[0].orders, np.min([bound.rdp for bound in bounds], axis=0)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,8 @@ from workbench.runtime.backend import engine
 from workbench.runtime.trees import Tree
 
 PROBES = 64
+NO_BEARING_ON_THE_MODEL = {"cores", "onednn", "workbench", "block_width"}
+"""The rest of an environment may change a model's graph, its constants or its initial weights."""
 
 
 class Record(NamedTuple):

@@ -12,7 +12,7 @@ import pandas as pd
 
 from workbench.algorithms.state import ServerState
 from workbench.data.federated import ClientId, FederatedData
-from workbench.experiments import settings as described
+from workbench.data.ids import as_id
 from workbench.experiments.experiment import Experiment
 from workbench.experiments.records import Record, digest
 from workbench.runtime import trees
@@ -45,6 +45,8 @@ class Run:
         environment: The versions and the hardware.
         privacy: The `delta` and the `adjacency` that `history.epsilon` is for, if it is private.
         stopped: Why it has fewer rounds than were asked for: "callback" or "interrupt".
+        settings: All that fixes the run's numbers, as plain data. The data appears as a digest.
+        function_states: A digest of each of your functions, such as a sampler, that keeps state.
     """
 
     state: ServerState
@@ -59,14 +61,8 @@ class Run:
     stopped: str | None = None
     experiment: Experiment | None = None
     pure_model: PureModel | None = None
-    _settings: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """All that fixes the run's numbers, as plain data. The data appears as a digest."""
-        if self.experiment and "data" not in self._settings:
-            self._settings = self._settings | described.of_data(self.experiment)
-        return self._settings
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    function_states: dict[str, str] | None = None
 
     @property
     def rounds(self) -> int:
@@ -117,17 +113,31 @@ class Run:
         return dict(sorted(counts.items()))
 
     def model(self, client: ClientId | None = None) -> keras.Model:
-        """A new, compiled Keras model with the final weights, and `client`'s own local layers."""
+        """A new, compiled Keras model with the final weights, and `client`'s own local layers.
+
+        A client that never trained has the initial ones. After an edit to the model's code, it is
+        the model that was trained, or else an error says what has changed.
+        """
         if self.pure_model is None:
             raise ValueError("This run has no model. Pass model_fn to wb.load_run.")
         layout, weights = self.pure_model.layout, self.state.weights
         if client is not None and layout.is_personal:
-            if client not in self.state.clients:
-                raise KeyError(f"Client {client!r} never trained, so it has no weights of its own.")
-            weights = layout.join(
-                layout.split(weights)._replace(**self.state.clients[client]["weights"])
-            )
+            weights = layout.join(layout.split(weights)._replace(**self._own_weights(client)))
         return self.pure_model.to_keras(weights)
+
+    def _own_weights(self, client: ClientId) -> dict[str, Any]:
+        if (client := as_id(client)) in self.state.clients:
+            return self.state.clients[client]["weights"]
+        if experiment := self.experiment:
+            sets = (experiment.data, experiment.test_data)
+            exists = any(isinstance(data, FederatedData) and client in data for data in sets)
+        else:  # Without the data, all that can be told is 7 for "7".
+            exists = str(client) not in map(str, self.state.clients)
+        if not exists:
+            raise KeyError(
+                f"The run has no client {client!r}. For the initial local layers call run.model()."
+            )
+        return {}
 
     def evaluate(
         self,

@@ -46,6 +46,11 @@ class Poisson:
         return _pick(ids, rng.binomial(len(ids), self.rate), rng)
 
 
+def is_known(sampler: Sampler) -> bool:
+    """Whether its cohorts are those of `Uniform` or `Poisson`. A subclass may draw any others."""
+    return type(sampler) in (Uniform, Poisson)
+
+
 def _pick(ids: Sequence[ClientId], size: int, rng: np.random.Generator) -> list[ClientId]:
     return [ids[i] for i in rng.choice(len(ids), size, replace=False).tolist()]
 

@@ -14,11 +14,13 @@ from workbench.algorithms.evaluation import Evaluator
 from workbench.algorithms.process import LearningProcess
 from workbench.algorithms.site import Site
 from workbench.algorithms.state import ServerState
+from workbench.data import codes
 from workbench.data.federated import FederatedData
 from workbench.experiments.run import Run
 from workbench.loops.planned import Batching, PlannedFeed
 from workbench.optimizers import build_sgdm
 from workbench.runtime import devices, trees
+from workbench.runtime.computation import MODES
 
 
 class Evaluation(pd.DataFrame):
@@ -52,12 +54,14 @@ def evaluate(
 ) -> Evaluation:
     """See `Run.evaluate`."""
     _check(data, fine_tune, tunes=epochs != 1 or bool(hparams))
+    names = codes.as_text(run.experiment.data) if run.experiment else run.settings.get("names")
+    data, tuning = codes.recoded(data, names, "data"), codes.recoded(fine_tune, names, "fine_tune")
     process, state = _trainer(run, fine_tune is not None, hparams)
     programs, model = process.programs, process.setup.model
     where = run.devices if set(run.devices) <= set(devices.available()) else devices.resolve(None)
     evaluator, site = Evaluator(programs, data, where), None
     if fine_tune is not None:
-        feed = PlannedFeed(fine_tune, Batching(batch_size, epochs), model.floats)
+        feed = PlannedFeed(tuning, Batching(batch_size, epochs), model.floats)
         site = Site(programs, feed, where)
     ids, tallies = evaluator.tallies(state, site)
     if evaluator.adds_up or site:
@@ -101,8 +105,12 @@ def _trainer(
     """The run's process, or plain SGD where it has none whose clients can train."""
     if run.pure_model is None:
         raise ValueError("This run has no model to evaluate. Pass model_fn to wb.load_run.")
+    run.pure_model.require_unchanged(MODES if trains else ["evaluation"])
     if run.experiment and (run.experiment.process.setup.client_optimizer or not trains):
-        return run.experiment.process, run.experiment.process.set_hparams(run.state, hparams)
+        process = run.experiment.process._with_model(run.pure_model)
+        if trains:
+            process.refresh(quickly=True)
+        return process, process.set_hparams(run.state, hparams)
     if trains and "client_learning_rate" not in hparams:
         raise ValueError(
             "This run has no client optimizer to fine-tune with. Pass a rate for plain SGD, as "

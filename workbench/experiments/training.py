@@ -2,23 +2,26 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from workbench.algorithms.process import LearningProcess, warn_of_non_finite
+from workbench.algorithms.process import LearningProcess, warn_of_cohorts, warn_of_non_finite
 from workbench.data.checks import check_whole
 from workbench.data.federated import FederatedData
+from workbench.experiments import interrupts, samplers, settings
 from workbench.experiments import progress as progress_bar
-from workbench.experiments import samplers, settings
 from workbench.experiments.attacks import Attack
 from workbench.experiments.experiment import Experiment, Session
+from workbench.experiments.function_states import FunctionStates
 from workbench.experiments.participation import Failures
 from workbench.experiments.records import digest, environment, probes
 from workbench.experiments.run import Run
 from workbench.experiments.stored import checkpoints
 from workbench.loops.planned import Batching, PerClient
+from workbench.runtime.descriptions import listed
 from workbench.runtime.devices import resolve as resolve_devices
 
 Callback = Callable[[Run], Any]
@@ -49,8 +52,9 @@ def train(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     callbacks: Sequence[Callback] = (),
     progress: bool = True,
+    on_interrupt: str = "return",
 ) -> Run:
-    """Trains for `rounds` rounds. An interrupt returns the run up to its last whole round.
+    """Trains for `rounds` rounds.
 
     Args:
         process: From one of the `wb.algorithms.build_` functions.
@@ -77,8 +81,11 @@ def train(
             where it stopped, and a larger `rounds` extends it.
         callbacks: Each is called with the run after each round, and returns True to stop it.
         progress: Whether to show a progress bar.
+        on_interrupt: After Ctrl-C, "return" gives the run up to its last whole round, with a
+            warning. "raise" lets the `KeyboardInterrupt` through, with that run as its `result`.
     """
     check_arguments(process, data, rounds, callbacks)
+    interrupts.check(on_interrupt)
     experiment = Experiment(
         process,
         data,
@@ -93,14 +100,21 @@ def train(
         delta,
     )
     session = Session(experiment, resolve_devices(devices), block_width)
+    new, functions = new_run(session), FunctionStates(experiment)
     with (
-        checkpoints.kept_in(checkpoint_dir, new_run(session), session, rounds) as (run, storing),
+        checkpoints.kept_in(checkpoint_dir, new, session, functions, rounds) as (run, checkpoint),
         _sharding(cluster, session, devices is not None),
         progress_bar.shown(run, rounds) if progress else contextlib.nullcontext() as bar,
     ):
-        _continue(run, session, rounds, [*storing, *callbacks, *([bar] if bar else [])])
+        every = [*callbacks, *([bar] if bar else [])]
+        if checkpoint:
+            every = [checkpoint.before_callbacks, *every, checkpoint.after_callbacks]
+        _continue(run, session, rounds, every)
+    if callbacks:
+        _notice_edits(run, process)
     for callback in callbacks:
         getattr(callback, "on_end", lambda run: None)(run)
+    interrupts.report(on_interrupt, run, f"{run.rounds} of {rounds} rounds")
     return run
 
 
@@ -142,13 +156,15 @@ def new_run(session: Session) -> Run:
         environment(site.devices[0]),
         {"delta": accountant.delta, "adjacency": accountant.adjacency} if accountant else None,
         experiment=session.experiment,
-        pure_model=session.experiment.process.setup.model,
-        _settings=settings.of_experiment(session.experiment, start[0]),
+        pure_model=site.programs.setup.model,
+        settings=settings.of_session(session, start[0]),
     )
 
 
 def _continue(run: Run, session: Session, rounds: int, callbacks: Sequence[Callback]) -> None:
-    warned = False
+    warned, sizes = False, []
+    # The accountant has checked the cohorts of the samplers that it knows.
+    unchecked = not samplers.is_known(session.experiment.sampler)
     try:
         while run.rounds < rounds and not run.stopped:
             output, record = session.advance(run.state, last=run.rounds + 1 == rounds)
@@ -156,6 +172,10 @@ def _continue(run: Run, session: Session, rounds: int, callbacks: Sequence[Callb
             run.state = output.state
             run.loop, run.loop_reason = session.site.choice
             warned = warned or warn_of_non_finite(output, stacklevel=4)
+            if unchecked:
+                sizes.append(len(record.clients["client"]))
+                privacy = session.site.programs.setup.privacy
+                unchecked = not warn_of_cohorts(privacy, sizes, run.rounds == rounds, stacklevel=4)
             answers = [callback(run) for callback in callbacks]
             if any(isinstance(a, bool | np.bool_) and a for a in answers) and run.rounds < rounds:
                 run.stopped = "callback"
@@ -163,3 +183,18 @@ def _continue(run: Run, session: Session, rounds: int, callbacks: Sequence[Callb
     except KeyboardInterrupt:
         del run.records[run.state.round :]
         run.stopped = "interrupt"
+
+
+def _notice_edits(run: Run, process: LearningProcess) -> None:
+    """A callback may have changed a global, which only a model that runs eagerly reads again."""
+    if not (found := process.refresh(quickly=True)):
+        return
+    if run.loop == "python" and process.setup.model is not run.pure_model:
+        run.pure_model = process.setup.model
+        return
+    warnings.warn(
+        f"Something changed while the run was under way:{listed(found)}\nCompiled rounds went on "
+        "with the value from when they were traced. To vary a number during a run, keep it in a "
+        "keras.Variable (on TensorFlow), or use a schedule or client_learning_rate_fn.",
+        stacklevel=3,
+    )

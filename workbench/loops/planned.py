@@ -83,8 +83,12 @@ class Batching:
         spans = Spans(starts(laid), steps, per_epoch, sizes)
         return order.astype("int32"), offsets.astype("int32"), counts.astype("int32"), spans
 
-    def weighted(self, rows: Batch) -> Batch:
-        """The rows with their class weights as sample weights."""
+    def weighted(self, rows: Batch, sequences: bool = False) -> Batch:
+        """The rows with their class weights as sample weights.
+
+        As in Keras, the last axis of `y` has a score for each class, and the highest decides.
+        With `sequences` it has class numbers instead, each of which gets its weight.
+        """
         if not self.class_weight:
             return rows
         y = rows.y
@@ -92,7 +96,7 @@ class Batching:
             raise ValueError("class_weight needs one output. Give sample weights for each instead.")
         if y.ndim > 1 and y.shape[-1] == 1:
             y = y[..., 0]
-        elif y.ndim > 1 and np.isin(y, (0, 1)).all() and (y.sum(-1) == 1).all():
+        elif y.ndim > 1 and not sequences:
             y = y.argmax(-1)
         weights = np.ones(y.shape, "float32")
         for label, weight in self.class_weight.items():
@@ -125,8 +129,10 @@ def _each(name: str, setting: Any, ids: Sequence[ClientId]) -> np.ndarray:
 class PlannedFeed(Feed):
     """Data in memory stays on each device for the run; other data is loaded block by block."""
 
-    def __init__(self, data: FederatedData, batching: Batching, floats: str) -> None:
-        self.data, self.batching, self._floats = data, batching, floats
+    def __init__(
+        self, data: FederatedData, batching: Batching, floats: str, sequences: bool = False
+    ) -> None:
+        self.data, self.batching, self._floats, self._sequences = data, batching, floats, sequences
         self._check: Callable[[ClientId, Batch], None] | None = None
         self._held: dict[str, Batch] = {}
         if data.on_demand:
@@ -154,7 +160,7 @@ class PlannedFeed(Feed):
             rows = Batch(*self.data[client])
         if self.data.on_demand and self._check and num_rows(rows[:2]):
             self._check(client, rows)
-        return self.batching.weighted(rows)
+        return self.batching.weighted(rows, self._sequences)
 
     def sample(self) -> tuple[ClientId, Batch] | None:
         loaded = ((client, self._rows(client)) for client in self.data.client_ids)

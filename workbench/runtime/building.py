@@ -44,7 +44,7 @@ def keras_global(name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Seeds the generators that Keras's initialisers draw from, and restores them afterwards."""
     key = keys.derive(seed, "initial weights")
     generator = keras.random.SeedGenerator(int(key[0]) >> 1, name="initial_weights")
@@ -92,7 +92,7 @@ def _naming(afresh: Callable[[str], bool]) -> Iterator[None]:
 
 
 def _build(model_fn: ModelFn, seed: int, example: Tree) -> keras.Model:
-    with _seeded(seed):
+    with seeded(seed):
         model = model_fn()
         if not isinstance(model, keras.Model):
             raise TypeError(f"model_fn returned {model!r}, not a Keras model:\n{_CURE}")

@@ -19,7 +19,6 @@ def is_narrow(layer: keras.Layer) -> bool:
     """Whether the layer is a stock dense one, and `call` is the better one here."""
     return (
         type(layer) is keras.layers.Dense
-        and "call" not in vars(layer)
         and devices.tensorflow_xla_on_cpu()
         and layer.built
         and layer.compute_dtype == "float32"

@@ -10,7 +10,7 @@ from keras import ops
 
 from workbench.data.examples import num_rows
 from workbench.data.federated import ClientId
-from workbench.runtime import losses, ranges, traits, trees
+from workbench.runtime import computation, losses, ranges, traits, trees
 from workbench.runtime.backend import engine
 from workbench.runtime.layers import ModelError, overrides, stock_name
 from workbench.runtime.metrics import Tally
@@ -27,6 +27,7 @@ class Fit:
     def __init__(self, model: PureModel, client: ClientId, rows: Batch) -> None:
         self._model = model
         self._sample = trees.map(lambda array: _head(array, model.floats), rows)
+        self.spec = computation.spec_of(tuple(self._sample[:3]))
         self.has_text = any(array.dtype == object for array in trees.leaves(rows))
         self.runs_eagerly = bool(model.keras.run_eagerly)
         with _blaming(client):
@@ -48,6 +49,7 @@ class Fit:
         self._check_metrics_are_sums(sample, outputs)
         self.can_pad = traits.can_pad(model, sample, outputs)
         self.can_merge = self.can_pad and not traits.sees_batches(model)
+        self.output_shapes = [tuple(output.shape[1:]) for output in trees.leaves(outputs)]
         self.row_size = trees.size((sample.x, outputs)) // num_rows(sample)
 
     def check(self, client: ClientId, rows: Batch) -> None:

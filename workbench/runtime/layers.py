@@ -1,10 +1,13 @@
 """Looking inside a Keras model, and standing in for its methods."""
 
+import collections
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+from keras.src.utils.naming import to_snake_case
 
 
 class ModelError(ValueError):
@@ -14,6 +17,17 @@ class ModelError(ValueError):
 def layers_of(layer: keras.Layer) -> list[keras.Layer]:
     """The layer and every layer inside it, each once."""
     return list(layer._flatten_layers())
+
+
+def layer_names(model: keras.Model) -> dict[int, str]:
+    """By each layer's `id`, its name. Keras's own numbers count from the model's first layer."""
+    names, seen = {}, collections.Counter[str]()
+    for layer in layers_of(model):
+        stem = to_snake_case(type(layer).__name__)
+        name = stem if re.fullmatch(rf"{re.escape(stem)}(_\d+)?", layer.name) else layer.name
+        names[id(layer)] = f"{name}_{seen[name]}" if seen[name] else name
+        seen[name] += 1
+    return names
 
 
 def stock_name(thing: object) -> str | None:

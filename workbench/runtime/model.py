@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from workbench.runtime import building, copying, keys, losses, stand_ins, trees
+from workbench.runtime import building, copying, keys, losses, normalization, stand_ins, trees
 from workbench.runtime.building import KERAS_LOCK, ModelFn
+from workbench.runtime.computation import MODES
+from workbench.runtime.descriptions import listed
+from workbench.runtime.identity import Identity
 from workbench.runtime.layers import ModelError, calling, layers_of
 from workbench.runtime.metrics import Metrics, Tally
 from workbench.runtime.trees import Tensor, Tree
-from workbench.runtime.weights import BATCH_NORM, LayerChoice, Layout, ModelWeights, Parts, refresh
+from workbench.runtime.weights import BATCH_NORM, LayerChoice, Layout, ModelWeights, Parts
 
 NO_KEY = np.zeros(2, "uint32")
 """For calls whose draws do not matter."""
@@ -47,7 +51,7 @@ class PureModel:
         self._adopt(building.build(model_fn, example=self._example))
 
     def _adopt(self, model: keras.Model) -> None:
-        self.keras, self.metrics = model, Metrics(model)
+        self.keras, self.metrics, self.identity = model, Metrics(model), Identity(model)
         if model.built and self._layout is None:
             self._layout = Layout.of(model, self.batch_norm, self.local_layers)
         # Listed once, since the caller may freeze or unfreeze a layer that it holds.
@@ -57,12 +61,23 @@ class PureModel:
         self._ambient = keras.random.SeedGenerator(0, name="ambient")
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("keras", "metrics", "architecture", "_variables", "_ambient")
+        rebuilt = ("keras", "metrics", "identity", "architecture", "_variables", "_ambient")
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._adopt(building.build(self.model_fn, example=self._example))
+
+    def renewed(self) -> "PureModel":
+        """The same Keras model, known by what it computes now. Earlier runs keep this one."""
+        new = object.__new__(PureModel)
+        vars(new).update(vars(self), metrics=Metrics(self.keras), identity=Identity(self.keras))
+        return new
+
+    def require_unchanged(self, modes: Sequence[str] = MODES) -> None:
+        """Raises if the model no longer computes what it did in its runs."""
+        if found := self.identity.changes(modes):
+            raise _changed(found)
 
     def ensure_built(self, x: Tree) -> None:
         """Gives weights to a model that has none until it sees data."""
@@ -91,24 +106,36 @@ class PureModel:
         """The Keras variables behind each part, for their shapes, paths and constraints."""
         return self.layout.split(self._variables)
 
-    def initial_weights(self, seed: int) -> ModelWeights:
+    def initial_weights(self, seed: int, *, check: bool = True) -> ModelWeights:
+        """Those of a new model from `model_fn`, which with `check` has to compute as this one."""
         self.layout  # noqa: B018  (raises for a model without weights)
         model = building.build(self.model_fn, seed, self._example)
         if building.architecture(model) != self.architecture:
-            raise ValueError(
-                "model_fn builds another model now than when this process was built, perhaps "
-                "because a global that it reads has changed. Build the process again."
-            )
-        return ModelWeights.from_model(model)
+            raise another_model([])
+        weights = ModelWeights.from_model(model)
+        if check and self.identity.differences(model):
+            self._refuse_edited_model_fn()
+        return weights
+
+    def _refuse_edited_model_fn(self) -> None:
+        """Constants that `model_fn` draws are no edit. Every seed trains with those of seed 0."""
+        first, second = (building.build(self.model_fn, example=self._example) for _ in range(2))
+        if not (found := self.identity.differences(first)):
+            return
+        now = Identity(first)
+        for known in self.identity.computations:
+            now.of(known["batch"])
+        if not now.differences(second):
+            raise another_model(found)
+        warnings.warn(
+            f"Each call of model_fn builds another model:{listed(found)}\nThis process keeps the "
+            "first, which no seed brings back. Draw constants from a generator with a fixed seed.",
+            stacklevel=2,
+        )
 
     def to_keras(self, weights: ModelWeights) -> keras.Model:
         """A new, compiled model with these weights. No layer that the caller holds is changed."""
-        model = building.build(self.model_fn, example=self._example)
-        if building.architecture(model) == self.architecture:
-            copy = functools.partial(copying.detached, model, self.keras)
-        else:  # A global that model_fn reads has changed since.
-            copy = functools.partial(copying.copy_of, self.keras)
-        model = building.build(copy, example=self._example)
+        model = self._twin()
         held = {id(w) for w in self.keras.weights}
         places = map(id, trees.leaves(self._variables))
         values = dict(zip(places, trees.leaves(weights), strict=True))
@@ -123,10 +150,34 @@ class PureModel:
                     "Create or load that layer inside model_fn, or overwrite it on purpose with "
                     "run.weights.assign_weights_to(model_fn())."
                 )
-        refresh(model)
+        normalization.refresh(model)
         if (optimizer := model.optimizer) is not self.keras.optimizer and not optimizer.built:
             optimizer.build(model.trainable_variables)  # Or Keras would warn on loading the file.
         return model
+
+    def _twin(self) -> keras.Model:
+        """A model that computes as this one did: from `model_fn`, or after an edit a copy."""
+        new = building.build(self.model_fn, example=self._example)
+        tried: list[tuple[keras.Model, list[str]]] = []
+        makers = [functools.partial(copying.copy_of, self.keras)]
+        if building.architecture(new) == self.architecture:
+            makers.insert(0, functools.partial(copying.detached, new, self.keras))
+        for make in makers:
+            # After a first try, what has changed says more than why no copy can be made.
+            with contextlib.suppress(*[Exception] * len(tried)):
+                model = building.build(make, example=self._example)
+                if not (found := self.identity.differences(model)):
+                    return model
+                tried.append((model, found))
+        for model, found in tried:
+            if not self.identity.differences(model, ["evaluation"]):
+                warnings.warn(
+                    "This model predicts as the run's did, but its code has changed in how it "
+                    f"trains:{listed(found)}",
+                    stacklevel=4,
+                )
+                return model
+        raise _changed(tried[0][1])
 
     def constrain(self, role: str, weights: list[Tensor]) -> list[Tensor]:
         """One part's weights after their layers' constraints."""
@@ -148,9 +199,9 @@ class PureModel:
                     stack.enter_context(calling(layer, *found))
             stack.enter_context(building.keras_global("global_seed_generator", self._ambient))
             stack.callback(self.keras._clear_losses)
-            yield stack.enter_context(
-                keras.StatelessScope([*values, *self._seeds(key, step)], collect_losses=True)
-            )
+            scope = keras.StatelessScope([*values, *self._seeds(key, step)], collect_losses=True)
+            with scope, normalization.refreshed(self.keras):
+                yield scope
 
     def _seeds(self, key: Tensor, step: Tensor) -> list[tuple[keras.Variable, Tensor]]:
         """A state for each seed generator. A layer with a `seed_state(step)` chooses its own."""
@@ -204,6 +255,20 @@ class PureModel:
                     "of a trainable layer may change there. For a trainable weight use a "
                     "constraint; in a frozen layer, update only `if self.trainable`."
                 )
+
+
+def another_model(found: list[str]) -> ModelError:
+    return ModelError(
+        "model_fn builds another model now than when this process was built, perhaps because a "
+        f"global that it reads has changed. Build the process again.{listed(found)}"
+    )
+
+
+def _changed(found: list[str]) -> ModelError:
+    return ModelError(
+        f"The model's code has changed since this run was trained:{listed(found)}\nUndo the "
+        "change, or train again. The run's tables and run.weights are unaffected."
+    )
 
 
 def _without_padding(count: Tensor, rows: int, sample_weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from workbench.runtime import graphs
+from workbench.runtime.graphs import Node
 from workbench.runtime.trees import Tensor, Tree
 
 CompileError = ()
 tensor = jnp.asarray
 summary = str
+named = jax.named_scope
 
 
 class Compiled:
@@ -53,6 +56,37 @@ def primitives(function: Callable[[], Tree]) -> set[str]:
         return own.union(*map(within, inner))
 
     return within(jax.make_jaxpr(function)().jaxpr)
+
+
+def nodes(function: Callable[..., Tree], *args: Tree) -> Tree:
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    return jax.tree.unflatten(jax.tree.structure(shapes), _outputs(traced))
+
+
+def _outputs(traced: Any) -> list[Node]:
+    """The node of each result of a jaxpr."""
+    jaxpr = getattr(traced, "jaxpr", traced)
+    known = {v: Node("argument", str(i)) for i, v in enumerate([*jaxpr.invars, *jaxpr.constvars])}
+    constants = map(graphs.constant, getattr(traced, "consts", ()))
+    known.update(zip(jaxpr.constvars, constants, strict=False))
+
+    def read(v: Any) -> Node:
+        return graphs.constant(v.val) if isinstance(v, core.Literal) else known[v]
+
+    for equation in jaxpr.eqns:
+        details, called = [], []
+        for key, value in sorted(equation.params.items()):
+            items = value if isinstance(value, tuple) else (value,)
+            if items and all(isinstance(x, core.Jaxpr | core.ClosedJaxpr) for x in items):
+                called += [node for x in items for node in _outputs(x)]
+            elif key != "name" and not callable(value) and " at 0x" not in repr(value):
+                details.append((key, repr(value)))
+        op, scope = equation.primitive.name, str(equation.source_info.name_stack)
+        inputs, inner = [*map(read, equation.invars)], graphs.operations(called)
+        for port, v in enumerate(equation.outvars):
+            detail = graphs.digest(port, details, *(node.digest for node in called))
+            known[v] = Node(op, detail, inputs, scope, inner=inner)
+    return [*map(read, jaxpr.outvars)]
 
 
 def current_trace() -> Any:

@@ -13,7 +13,7 @@ import optree
 import tensorflow as tf
 
 from workbench.data.memory import ALIGNMENT
-from workbench.runtime import trees, twins
+from workbench.runtime import tensorflow_graphs, trees, twins
 from workbench.runtime.trees import Tensor, Tree
 
 CompileError = (
@@ -118,6 +118,17 @@ def operations(function: Callable[..., Tree], *args: Tree) -> set[str]:
 def primitives(function: Callable[[], Tree]) -> set[str]:
     """The types of op in a function without arguments. Nothing runs."""
     return set(trace(function, ()).operations())
+
+
+def nodes(function: Callable[..., Tree], *args: Tree) -> Tree:
+    """The `graphs.Node` of each of the function's results. Nothing runs."""
+    traced = trace(function, _specs(args))
+    return traced.result.unflatten(tensorflow_graphs.outputs_of(traced.graph))
+
+
+def named(name: str) -> AbstractContextManager[Any]:
+    """What is traced inside has the name in its node's `scope`."""
+    return tf.name_scope(name)
 
 
 def current_trace() -> Any:

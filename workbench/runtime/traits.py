@@ -1,8 +1,9 @@
 """What is known of a model without running it: whether its results depend on the batch."""
 
 import keras
+from keras.src.backend.common.masking import get_keras_mask
 
-from workbench.runtime import batch_norm, losses
+from workbench.runtime import batch_norm, losses, stand_ins
 from workbench.runtime.layers import layers_of, overrides, stock_name
 from workbench.runtime.model import Batch, PureModel
 from workbench.runtime.trees import Tree
@@ -48,10 +49,13 @@ _SUMMING_METRICS = {
 
 
 def _ignores_padding(layer: keras.Layer) -> bool:
-    known = stock_name(layer) in _ROW_WISE_LAYERS or batch_norm.is_stock(layer)
+    known = stock_name(layer) in _ROW_WISE_LAYERS or (
+        batch_norm.is_stock(layer) and stand_ins.is_known(layer, "_moments")
+    )
     activations = [getattr(layer, name, None) for name in ("activation", "recurrent_activation")]
     return (
         known
+        and "call" not in vars(layer)
         and all(isinstance(op, keras.Layer) for op in getattr(layer, "operations", ()))
         and all(f is None or stock_name(f) for f in activations)
         and all(
@@ -112,6 +116,7 @@ def can_pad(model: PureModel, batch: Batch, outputs: Tree) -> bool:
 
     return (
         rank in (2, 3)
+        and get_keras_mask(outputs) is None  # The loss would count the padding's steps.
         and adds_up(model)
         and all(_ignores_padding(layer) for layer in layers_of(model.keras))
         and all(_is_row_wise(metric) or counts_rows(metric) for metric in model.metrics.each)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from workbench.runtime import normalization
 from workbench.runtime.layers import ModelError, layers_of, stock_name
 from workbench.runtime.trees import Tensor
 
@@ -37,14 +38,7 @@ class ModelWeights(NamedTuple):
         require_shapes(values, variables)
         for variable, value in zip(variables, values, strict=True):
             variable.assign(keras.ops.copy(value))
-        refresh(model)
-
-
-def refresh(model: keras.Model) -> None:
-    """Has normalisation layers, which compute with a copy of their weights, read them again."""
-    for layer in layers_of(model):
-        if isinstance(layer, keras.layers.Normalization):
-            layer.finalize_state()
+        normalization.refresh(model)
 
 
 def require_shapes(values: Sequence[Any], variables: Sequence[Any]) -> None:

@@ -116,7 +116,7 @@ def levels_of(table: Table, name: Any, declared: bool, is_label: bool = False) -
         )
     spellings: dict[str, str] = {}
     for level in levels:
-        other = spellings.setdefault(_spelling_key(level), level)
+        other = spellings.setdefault(spelling_key(level), level)
         if other != level:
             rare, usual = sorted((other, level), key=lambda text: (column == text).sum())
             raise ValueError(
@@ -126,7 +126,7 @@ def levels_of(table: Table, name: Any, declared: bool, is_label: bool = False) -
     return levels
 
 
-def _spelling_key(text: str) -> str:
+def spelling_key(text: str) -> str:
     """The text without case, width, spacing, invisible characters and a final full stop."""
     text = unicodedata.normalize("NFKC", text).casefold()
     return re.sub(r"[\s\u200b\ufeff]+", "", text).removesuffix(".")

@@ -26,7 +26,7 @@ from workbench.experiments.training import check_arguments
 from workbench.loops.planned import Batching, PlannedFeed
 from workbench.loops.variants import Xla
 from workbench.runtime import devices, keys, trees
-from workbench.runtime.model import Batch
+from workbench.runtime.model import Batch, another_model
 from workbench.runtime.probe import Probe, Seen
 from workbench.runtime.trees import Tensor
 
@@ -93,10 +93,7 @@ class _Observer:
     def __init__(self, setup: Setup, feed: PlannedFeed, cohort: list[ClientId], seed: int) -> None:
         model = copy.copy(setup.model)  # Calls model_fn.
         if model.architecture != setup.model.architecture:
-            raise ValueError(
-                "model_fn builds another model now than when this process was built, perhaps "
-                "because a global that it reads has changed. Build the process again."
-            )
+            raise another_model([])
         setup, self._cohort = dataclasses.replace(setup, model=model), cohort
         self._site, self.note = Site(Programs(setup), feed, devices.resolve(None)), None
         if setup.loop == "python" and self._is_stateful():

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.experiments.descriptions import describe
-from workbench.experiments.forensics.names import layer_names
 from workbench.experiments.forensics.rerun import Retake
 from workbench.experiments.settings import of_model
-from workbench.runtime import dropout
+from workbench.runtime import computation, dropout
+from workbench.runtime.descriptions import describe
+from workbench.runtime.layers import layer_names
 from workbench.runtime.model import PureModel
 from workbench.runtime.weights import layers_of
 
@@ -28,7 +28,8 @@ def foremost(differences: list[Difference]) -> Difference:
 
 def on_clients(a: Retake, b: Retake) -> list[Difference]:
     """What can change a client's work, apart from its batches and its key."""
-    found = [*_models(a.setup.model, b.setup.model), *_algorithms(a, b)]
+    found = [*_models(a.setup.model, b.setup.model)] or [*_computations(a, b)]
+    found += _algorithms(a, b)
     found += _setting("aggregation", "model_distributor", a.setup.distributor, b.setup.distributor)
     for name in a.setup.algorithm.optimizers:
         found += _optimizers(name, a, b) if name != "server_optimizer" else ()
@@ -57,6 +58,8 @@ def in_arithmetic(a: Retake, b: Retake) -> str | None:
     )
     if name := next((name for name in ours if ours[name] != theirs[name]), None):
         return _against(name, ours[name], theirs[name])
+    if a.site.feed.resident != b.site.feed.resident:
+        return "one run's data is on demand (from_fn), so its updates are added in another order"
     if a.site.choice.name == "xla" and a.site.feed.shapes != b.site.feed.shapes:
         return "XLA compiled for other batch sizes"
     return None
@@ -122,6 +125,14 @@ def _models(a: PureModel, b: PureModel) -> Iterator[Difference]:
             yield from _setting(cause, f"the {key} of {name}", ours[key], theirs.get(key))
     if of_model(a)["own_code"] != of_model(b)["own_code"]:
         yield Difference("model", "the code of a custom layer, activation or loss differs")
+
+
+def _computations(a: Retake, b: Retake) -> Iterator[Difference]:
+    """What no layer's configuration shows, such as a constant or a connection."""
+    if a.site.fit and b.site.fit:
+        ours, theirs = (side.setup.model.identity.of(a.site.fit.spec) for side in (a, b))
+        for found in computation.differences(ours, theirs, ["training"])[:2]:
+            yield Difference("model", f"from run_a to run_b, {found}")
 
 
 def _setting(cause: str, name: str, a: Any, b: Any) -> Iterator[Difference]:

@@ -1,24 +1,10 @@
-"""Names for layers and weights that are the same each time a model is built."""
+"""Names for weights that are the same each time a model is built."""
 
-import collections
 import re
 
-import keras
-from keras.src.utils.naming import to_snake_case
-
+from workbench.runtime.layers import layer_names, layers_of
 from workbench.runtime.model import PureModel
-from workbench.runtime.weights import ModelWeights, layers_of
-
-
-def layer_names(model: keras.Model) -> dict[int, str]:
-    """By each layer's `id`, its name. Keras's own numbers count from the model's first layer."""
-    names, seen = {}, collections.Counter[str]()
-    for layer in layers_of(model):
-        stem = to_snake_case(type(layer).__name__)
-        name = stem if re.fullmatch(rf"{re.escape(stem)}(_\d+)?", layer.name) else layer.name
-        names[id(layer)] = f"{name}_{seen[name]}" if seen[name] else name
-        seen[name] += 1
-    return names
+from workbench.runtime.weights import ModelWeights
 
 
 def named_weights(model: PureModel) -> ModelWeights:

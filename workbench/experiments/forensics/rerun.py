@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from workbench.algorithms import tasks
 from workbench.algorithms.process import ClientOutput, LearningProcess
 from workbench.algorithms.state import ServerState
+from workbench.experiments import differences, settings
 from workbench.experiments.experiment import Experiment, Session
 from workbench.experiments.records import digest, environment
 from workbench.experiments.run import Run
 from workbench.loops.feeds import Member
 from workbench.runtime import devices, trees
+from workbench.runtime.layers import ModelError
 
 # With another of these a replay is not worth trying. The rest of an environment may not matter.
 _DECISIVE = ("hardware", "backend", "keys")
@@ -44,7 +46,12 @@ class Rerun:
             lack = "no model" if run.pure_model is None else "a model, but not its process and data"
             cure = "Pass model_fn and data to wb.load_run, or train it again"
             raise self._not_replayable(f"it was loaded with {lack}. {cure}")
-        self.experiment: Experiment = dataclasses.replace(run.experiment, test_data=None)
+        process = run.experiment.process._with_model(run.pure_model)
+        if found := process.setup.model.identity.changes():
+            raise self._edited(f"its model's code has changed{_inline(found)}")
+        self.experiment: Experiment = dataclasses.replace(
+            run.experiment, process=process, test_data=None
+        )
         self.session = Session(self.experiment, self._devices, run.block_width)
         fit = self.session.site.fit
         self.random_operations = fit.random_operations if fit else []
@@ -63,7 +70,10 @@ class Rerun:
     def states(self) -> Iterator[ServerState]:
         """The state before round 1, and after each round."""
         session = self.new_session()
-        state = session.initial_state()
+        try:  # The run's model is at hand. Of model_fn only the weights are needed.
+            state = session.initial_state(check=False)
+        except ModelError as error:
+            raise self._edited("its model_fn builds another model by now") from error
         yield self._checked(state, self.run.start[0])
         for record in self.run.records[:]:
             state = session.round(state).run().state
@@ -74,6 +84,12 @@ class Rerun:
             return state
         when = f"after round {state.round}" if state.round else "at the start"
         found = f"a replay has other weights {when}"
+        if edits := self._edits():
+            raise ReplayError(
+                "not reproducible",
+                f"{self.name} is not reproducible: {found}, and its code or data has changed since "
+                f"it began{_inline(edits)}. Restore that, or train it again.",
+            )
         if self._changes and not self.stateful_operations:
             raise self._not_replayable(
                 f"{found}, and it was made with {', '.join(self._changes.values())}"
@@ -90,8 +106,22 @@ class Rerun:
             )
         raise ReplayError("not reproducible", f"{self.name} is not reproducible: {found}. {why}.")
 
+    def _edits(self) -> list[str]:
+        then = self.run.settings
+        now = settings.of_session(self.session, then["initial_weights"])
+        untested = {name: then.get(name) for name in ("test_data", "recoded_test_data")}
+        same = "keras" not in self._changes, not self._changes
+        return differences.between(then, now | untested, *same)
+
+    def _edited(self, what: str) -> ReplayError:
+        return self._not_replayable(f"{what}. Undo the change, or train it again")
+
     def _not_replayable(self, why: str) -> ReplayError:
         return ReplayError("not replayable", f"{self.name} cannot be replayed here: {why}.")
+
+
+def _inline(found: list[str]) -> str:
+    return f" ({'; '.join(found[:4])})"
 
 
 class Retake:

@@ -12,10 +12,10 @@ from workbench.algorithms.client import FULL_GRADIENT, TRAINING
 from workbench.algorithms.process import ClientOutput
 from workbench.data.federated import ClientId
 from workbench.experiments.forensics.gaps import gap
-from workbench.experiments.forensics.names import layer_names
 from workbench.experiments.forensics.rerun import ReplayError, Retake
 from workbench.loops.batches import Batches
 from workbench.runtime import dropout, keys, trees
+from workbench.runtime.layers import layer_names
 from workbench.runtime.model import Batch, calling
 from workbench.runtime.weights import layers_of
 

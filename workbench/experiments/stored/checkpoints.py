@@ -3,47 +3,86 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from workbench.experiments import settings
+from workbench.experiments import differences
 from workbench.experiments.experiment import Session
+from workbench.experiments.function_states import FunctionStates
+from workbench.experiments.records import NO_BEARING_ON_THE_MODEL
 from workbench.experiments.run import Run
+from workbench.experiments.settings import Settings
 from workbench.experiments.stored import folders, storage
+from workbench.runtime.descriptions import listed
 from workbench.runtime.trees import Tree
 
-_NO_BEARING_ON_INITIAL_WEIGHTS = {"cores", "onednn", "workbench", "block_width"}
+
+class Checkpoint:
+    """Stores a run after each round. Its two methods are the first and the last callback."""
+
+    def __init__(self, path: Path, run: Run, functions: FunctionStates) -> None:
+        self.writer, self._functions = storage.Writer(path, checkpoint=True), functions
+        self._unrecorded = run.rounds > 0 and run.function_states is None
+
+    def before_callbacks(self, run: Run) -> None:
+        # Until callbacks have run once, it is not known whether they feed a function.
+        if run.function_states is not None or not self._functions.start:
+            run.function_states = self._functions.changed(run.function_states or ())
+        self.writer.write(run)
+
+    def after_callbacks(self, run: Run) -> None:
+        changed = self._functions.changed(run.function_states or ())
+        if changed != run.function_states:
+            run.function_states = changed
+            self.writer.write(run)
+        if changed and self._unrecorded:
+            self._unrecorded = False
+            _warn_of_lost_state(changed, stacklevel=6)
 
 
 @contextlib.contextmanager
 def kept_in(
-    folder: folders.Folder | None, new: Run, session: Session, rounds: int
-) -> Iterator[tuple[Run, list[Callable[[Run], None]]]]:
-    """The run to go on with, which is `new` if none is stored, and the callbacks that store it."""
+    folder: folders.Folder | None,
+    new: Run,
+    session: Session,
+    functions: FunctionStates,
+    rounds: int,
+) -> Iterator[tuple[Run, Checkpoint | None]]:
+    """The run to go on with, which is `new` if none is stored, and what stores it."""
     if folder is None:
-        yield new, []
+        yield new, None
+        changed = functions.changed()  # For `run.save`. An interrupt may have come inside one.
+        new.function_states = dict.fromkeys(changed, "") if new.stopped == "interrupt" else changed
         return
     path = folders.as_path(folder)
+    # Nothing is written for a finished run, so its folder may be read-only.
+    is_finished = (held := folders.manifest_of(path)) and held["rounds"] >= rounds
+    if is_finished and (run := _resumed(path, new, session, functions, rounds)).rounds == rounds:
+        yield run, None
+        return
     with folders.locked(path):
-        run = _resumed(path, new, session, rounds) if folders.manifest_of(path) else new
-        writer = storage.Writer(path, checkpoint=True)
-        yield run, [writer.write]
+        run = _resumed(path, new, session, functions, rounds) if folders.manifest_of(path) else new
+        checkpoint = Checkpoint(path, run, functions)
+        yield run, checkpoint
         if run.stopped and run.rounds:
             with contextlib.suppress(KeyboardInterrupt):  # A second one; the folder is whole.
-                writer.write(run)
+                checkpoint.writer.write(run)
 
 
-def _resumed(path: Path, new: Run, session: Session, rounds: int) -> Run:
+def _resumed(path: Path, new: Run, session: Session, functions: FunctionStates, rounds: int) -> Run:
     stored = storage.read(path, _named_tuples(_fresh_states(new, session)))
-    changes = _changed_surroundings(stored, new)
-    given = dict(new.settings)
-    if changes.keys() - _NO_BEARING_ON_INITIAL_WEIGHTS:
-        given["initial_weights"] = stored.settings["initial_weights"]
-    if found := settings.differences(stored.settings, given, same_keras="keras" not in changes):
+    changes, states = _changed_surroundings(stored, new), stored.function_states or {}
+    going_on = {name for name, state in states.items() if functions.start.get(name) == state}
+    alike = changes.keys() <= NO_BEARING_ON_THE_MODEL
+    given = _borrowing(
+        new.settings, stored.settings, going_on | (set() if alike else {"initial_weights"})
+    )
+    if found := differences.between(stored.settings, given, "keras" not in changes, alike):
         raise ValueError(
-            f"The checkpoint in {path} is of another experiment:{settings.listed(found)}\nNothing "
-            "was changed. Restore those settings to continue it, or choose another checkpoint_dir."
+            f"The checkpoint in {path} is of another experiment:{listed(found)}\nNothing was "
+            "changed. Restore those settings to continue it. To start afresh, choose another "
+            "checkpoint_dir or delete that folder."
         )
     if stored.rounds > rounds:
         raise ValueError(
@@ -51,23 +90,50 @@ def _resumed(path: Path, new: Run, session: Session, rounds: int) -> Run:
             f"{rounds}. Nothing was changed. Ask for rounds={stored.rounds} or more, or choose "
             "another checkpoint_dir."
         )
+    for doubt in differences.doubts(stored.settings, given):
+        warnings.warn(f"{doubt}\nTo start afresh, choose another checkpoint_dir.", stacklevel=5)
     _settle_last_evaluation(stored, session, is_last=stored.rounds == rounds)
+    if session.accountant:  # It may know a better bound than the release that stored the run.
+        for record in stored.records:
+            record.row["epsilon"] = session.accountant.epsilon(record.row["round"])
     if stored.rounds == rounds:
-        return dataclasses.replace(
-            stored, stopped=None, experiment=new.experiment, pure_model=new.pure_model
-        )
+        ours = {name: getattr(new, name) for name in ("experiment", "pure_model", "privacy")}
+        return dataclasses.replace(stored, stopped=None, **ours)
+    if lost := states.keys() - going_on:
+        _warn_of_lost_state(lost, stacklevel=6)
+    session.site.continue_after(stored.loop_reason)
     then = dict(stored.environment)
     earlier = then.pop("earlier", [])
     if changes:
         earlier = [*earlier, {"until_round": stored.rounds, **then}]
         warnings.warn(
             f"The run continues in another environment, so its last bits may differ from those of "
-            f"an unbroken run:{settings.listed(list(changes.values()))}",
+            f"an unbroken run:{listed(list(changes.values()))}",
             stacklevel=5,
         )
     environment = new.environment | ({"earlier": earlier} if earlier else {})
-    kept: dict[str, Any] = {name: getattr(stored, name) for name in ("state", "start", "records")}
-    return dataclasses.replace(new, environment=environment, _settings=given, **kept)
+    names = ("state", "start", "records", "function_states")
+    kept: dict[str, Any] = {name: getattr(stored, name) for name in names}
+    return dataclasses.replace(new, environment=environment, settings=given, **kept)
+
+
+def _borrowing(given: Settings, stored: Settings, names: set[str]) -> Settings:
+    """The given settings, with the stored ones of these names."""
+
+    def mixed(ours: Settings, theirs: Settings) -> Settings:
+        return ours | {name: theirs[name] for name in names if name in theirs}
+
+    return mixed(given, stored) | {"batching": mixed(given["batching"], stored.get("batching", {}))}
+
+
+def _warn_of_lost_state(names: Iterable[str], stacklevel: int) -> None:
+    warnings.warn(
+        f"The {' and the '.join(sorted(names))} of this run keeps state from round to round, which "
+        "a checkpoint does not hold, so the resumed run may differ from an unbroken one. For an "
+        "exact resume, pass the very object that ran the stored rounds, or restore its state "
+        "first, or have it depend on its arguments alone.",
+        stacklevel=stacklevel,
+    )
 
 
 def _changed_surroundings(stored: Run, new: Run) -> dict[str, str]:

@@ -8,12 +8,15 @@ import contextlib
 import json
 import os
 import re
+import struct
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
+
+from workbench.experiments.stored import frames
 
 FORMAT, VERSION = "federated-workbench run", 1
 MANIFEST, _DRAFT, _LOCK = "run.json", "run.json.partial", ".run.lock"
@@ -44,6 +47,12 @@ def manifest_of(folder: Path) -> Manifest | None:
     """What `run.json` says, or None if the folder is free for a new run."""
     names = os.listdir(folder) if folder.exists() else []
     if MANIFEST not in names:
+        if not _is_first_write(folder, parts := sorted(filter(_PART.fullmatch, names))):
+            raise ValueError(
+                f"The run in {folder} is damaged: {MANIFEST} is missing, though {parts[0]} and "
+                f"{len(parts) - 1} more of its files are there. Nothing was changed. Copy "
+                f"{MANIFEST} from the run's source, or else choose another folder."
+            )
         ours = (_DRAFT, "lost+found")
         others = [n for n in names if not (n in ours or n.startswith(".") or _PART.fullmatch(n))]
         if others:
@@ -69,6 +78,22 @@ def manifest_of(folder: Path) -> Manifest | None:
     if manifest.get("crc32") != _checksum(manifest):
         raise damaged(folder, f"{MANIFEST} does not match its checksum")
     return manifest
+
+
+def _is_first_write(folder: Path, parts: list[str]) -> bool:
+    """Whether these files may be what a kill left of a first write, with at most one round."""
+
+    def is_dispensable(name: str) -> bool:
+        if "-1.wb." not in name:
+            return False
+        with contextlib.suppress(FileNotFoundError, struct.error, zlib.error):  # Or cut short.
+            if name.startswith("rounds"):  # It has every round but the last.
+                return not (folder / name).stat().st_size
+            if name.startswith("latest"):
+                return frames.head((folder / name).read_bytes())["round"] <= 1
+        return True
+
+    return all(map(is_dispensable, parts))
 
 
 def _checksum(manifest: Manifest) -> int:
@@ -111,15 +136,21 @@ def _contents(folder: Path, files: Mapping[str, Any]) -> dict[str, bytes]:
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other writers out, in this process too. The system frees the lock of a killed one."""
     manifest_of(folder)  # Nothing is put into a folder that is not ours, not even the lock.
-    folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / _LOCK)
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except filelock.Timeout:
         raise RuntimeError(
             f"Another live run is using {folder}. Let it end or stop it, or choose another folder. "
             "wb.load_run can read the folder meanwhile."
         ) from None
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"The run cannot be written to {folder}: {error.strerror or error}. Choose a folder "
+            "that you may write to, and to extend a stored run copy it there first.",
+        ) from error
     try:
         yield
     finally:
@@ -173,7 +204,7 @@ def _sync(folder: Path) -> None:
 def _sweep(folder: Path) -> None:
     """Removes those of our files that the manifest on disk does not list."""
     with contextlib.suppress(OSError):
-        manifest = manifest_of(folder)
+        manifest = (folder / MANIFEST).exists() and manifest_of(folder)
         listed = {entry["name"] for entry in manifest["files"].values()} if manifest else set()
         for name in set(os.listdir(folder)) - listed:
             if name == _DRAFT or _PART.fullmatch(name):

@@ -36,9 +36,14 @@ def unpack(frames: bytes, classes: Iterable[Any] = ()) -> Iterator[Tree]:
     while rest:
         header, size = _LENGTHS.unpack_from(rest)
         start = _LENGTHS.size + header
-        nest = json.loads(zlib.decompress(rest[_LENGTHS.size : start]))
-        yield decode(nest, rest[start : start + size], known)
+        yield decode(head(rest), rest[start : start + size], known)
         rest = rest[start + size :]
+
+
+def head(frames: bytes | memoryview) -> Any:
+    """The JSON of the first frame, which needs none of its arrays."""
+    length, _ = _LENGTHS.unpack_from(frames)
+    return json.loads(zlib.decompress(frames[_LENGTHS.size : _LENGTHS.size + length]))
 
 
 def encode(value: Tree, arrays: bytearray) -> Any:

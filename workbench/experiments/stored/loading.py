@@ -5,9 +5,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import keras
-import numpy as np
-
 from workbench.aggregators import metrics
 from workbench.aggregators.base import AggregationFactory, Distributor
 from workbench.aggregators.bounds import AdaptiveBound, FixedBound
@@ -16,17 +13,18 @@ from workbench.algorithms.base import Algorithm, ClientWeighting
 from workbench.algorithms.process import LearningProcess
 from workbench.algorithms.setup import Setup
 from workbench.data.federated import FederatedData
-from workbench.experiments import samplers, settings
+from workbench.experiments import differences, samplers, settings
 from workbench.experiments.attacks import Attack
-from workbench.experiments.descriptions import OWN, is_own
 from workbench.experiments.experiment import Experiment
 from workbench.experiments.participation import Failures
+from workbench.experiments.records import NO_BEARING_ON_THE_MODEL, environment
 from workbench.experiments.run import Run
 from workbench.experiments.stored import folders, storage
 from workbench.loops.planned import Batching
 from workbench.optimizers import Optimizer
-from workbench.runtime import keys, trees
+from workbench.runtime import computation, devices, keys
 from workbench.runtime.building import ModelFn
+from workbench.runtime.descriptions import OWN, is_own, listed
 from workbench.runtime.model import PureModel
 from workbench.runtime.weights import Layout
 
@@ -48,6 +46,16 @@ def load_run(
         raise ValueError("data serves to replay the run, which needs its model_fn too.")
     path = folders.as_path(dir)
     run = storage.read(path)
+    if (
+        run.privacy
+        and "remove" in run.privacy["adjacency"]
+        and run.settings["sampler"].get("class") != f"{OWN}Poisson"
+    ):
+        warnings.warn(
+            "This run's epsilon counts on Poisson sampling, but its sampler was a subclass, which "
+            "may draw otherwise. Repeat its call of wb.train with checkpoint_dir for a sure bound.",
+            stacklevel=2,
+        )
     if model_fn is not None:
         run.pure_model = _model(run, model_fn)
     if data is not None and run.pure_model is not None:
@@ -62,7 +70,7 @@ def load_run(
 
 def _model(run: Run, model_fn: ModelFn) -> PureModel:
     stored = run.settings["model"]
-    x = trees.map(_no_rows, stored["input"])
+    x = computation.rows_of(stored["input"], 0)
     model = PureModel(model_fn, None if x is None else (x, None), stored["batch_norm"])
     if not model.keras.built:
         raise ValueError(
@@ -70,26 +78,28 @@ def _model(run: Run, model_fn: ModelFn) -> PureModel:
             "Pass the model_fn that it was trained with."
         )
 
-    def unlike(*names: str) -> list[str]:
-        both = ({"model": {n: m[n] for n in names}} for m in (stored, settings.of_model(model)))
-        return settings.differences(*both, same_keras=run.environment["keras"] == keras.__version__)
-
-    if found := unlike("layers", "shapes", "loss", "loss_weights", "metrics", "weighted_metrics"):
-        raise ValueError(
-            f"model_fn builds another model than the run's:{settings.listed(found)}\nPass the "
-            "model_fn that it was trained with, or leave it out and use run.weights."
-        )
-    if found := unlike("own_code"):
-        warnings.warn(
-            f"The model's own code has changed since the run:{settings.listed(found)}", stacklevel=3
-        )
     model._layout = Layout(tuple(stored["roles"]))
+    now = None
+    if known := stored.get("computation"):  # A variable that the model reads may have moved on.
+        now = model.identity.of(known["batch"]) | {"variables": known["variables"]}
+    given = settings.of_model(model, now)
+    here = environment(devices.resolve(None)[0])
+    unlike = {name for name, value in here.items() if run.environment.get(name) != value}
+    alike = "keras" not in unlike, unlike <= NO_BEARING_ON_THE_MODEL
+    found = differences.in_model(stored, given, *alike)
+    same_layers = not differences.in_layers(stored, given, alike[0])
+    if found and same_layers and differences.in_own_code(stored, given):
+        warnings.warn(
+            f"The model's own code has changed since the run:{listed(found)}", stacklevel=3
+        )
+    elif found:
+        raise ValueError(
+            f"model_fn builds another model than the run's:{listed(found)}\nPass the model_fn that "
+            "it was trained with, or leave it out and use run.weights."
+        )
+    for doubt in () if found else differences.doubts({"model": stored}, {"model": given}):
+        warnings.warn(doubt, stacklevel=3)
     return model
-
-
-def _no_rows(spec: str) -> np.ndarray:
-    dtype, *shape = spec.split()
-    return np.empty((0, *map(int, shape)), dtype)
 
 
 class _NotOurs(Exception):

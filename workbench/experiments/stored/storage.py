@@ -65,6 +65,8 @@ class Writer:
         replace["latest"] = frames.pack(latest)
         facts = {"rounds": state.round, "fingerprint": run.fingerprint}
         facts |= {"checkpoint": self._checkpoint, **{name: getattr(run, name) for name in _FACTS}}
+        if run.function_states is not None:
+            facts["function_states"] = run.function_states
         try:
             folders.commit(self.folder, json.loads(json.dumps(facts, default=int)), replace, append)
         except OSError as error:
@@ -102,7 +104,14 @@ def _run(manifest: folders.Manifest, parts: dict[str, bytes], classes: list[type
     facts: dict[str, Any] = {name: manifest[name] for name in _FACTS}
     facts["devices"] = tuple(facts["devices"])
     start = latest["start"]["digest"], latest["start"]["probes"]
-    return Run(state, start, records, _settings=_settings(parts), **facts)
+    return Run(
+        state,
+        start,
+        records,
+        settings=_settings(parts),
+        function_states=manifest.get("function_states"),
+        **facts,
+    )
 
 
 def _settings(parts: dict[str, bytes]) -> dict[str, Any]:

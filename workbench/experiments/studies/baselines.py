@@ -18,7 +18,7 @@ from workbench.algorithms.base import ClientWeighting
 from workbench.algorithms.fed_avg import FedAvg
 from workbench.algorithms.process import LearningProcess
 from workbench.data.examples import as_examples
-from workbench.data.federated import FederatedData, from_clients, from_fn
+from workbench.data.federated import FederatedData, names_of
 from workbench.experiments import samplers
 from workbench.experiments.studies.trials import Trial
 from workbench.loops.planned import Batching
@@ -52,7 +52,7 @@ def pooled(like: Trial, name: str) -> Baseline:
     options = {k: v for k, v in _borrowed(like).items() if k not in _COHORT}
     trial = Trial(
         _process(like.process, "pooled", _ALL_SHARED),
-        from_clients({"pooled": like.data.pooled()}),
+        FederatedData(["pooled"], lambda _: like.data.pooled(), **names_of(like.data)),
         options | {"local_steps": steps},
     )
     return Baseline(
@@ -121,9 +121,9 @@ def _examples_per_round(like: Trial, sizes: np.ndarray) -> float:
     epochs, rest = np.divmod(batching.steps(ids, sizes), np.maximum(1, -(-sizes // widths)))
     each = epochs * sizes + rest * widths
     sampler = samplers.resolve(like.option("sampler"), like.option("clients_per_round"), len(ids))
-    if isinstance(sampler, samplers.Uniform):
+    if type(sampler) is samplers.Uniform:
         return float(each.mean() * sampler.size)
-    if isinstance(sampler, samplers.Poisson):
+    if type(sampler) is samplers.Poisson:
         return float(each.sum() * sampler.rate)
     of, rounds = dict(zip(ids, each, strict=True)), range(1, like.option("rounds") + 1)
     cohorts = (sampler(ids, r, keys.generator(0, "cohort", r)) for r in rounds)
@@ -136,4 +136,5 @@ def _for_each_client(test_data: Any, data: FederatedData) -> FederatedData:
     examples = test_data.pooled() if federated else as_examples(test_data, "test_data")
     ids = data.client_ids if data.on_demand else [c for c, n in data.sizes.items() if n]
     places = np.linspace(0, len(ids) - 1, min(len(ids), MOST_SCORED)).round().astype(int)
-    return from_fn([ids[i] for i in places.tolist()], lambda _: examples)
+    scored = [ids[i] for i in places.tolist()]
+    return FederatedData(scored, lambda _: examples, on_demand=True, **names_of(test_data))

@@ -9,6 +9,7 @@ import pandas as pd
 
 from workbench.algorithms.process import LearningProcess
 from workbench.data.federated import FederatedData
+from workbench.experiments import interrupts
 from workbench.experiments.run import Run
 from workbench.experiments.studies.baselines import BASELINES, Baseline
 from workbench.experiments.studies.trials import Runs, Trial, as_seeds, merged, rehearse, run_all
@@ -114,7 +115,24 @@ class Comparison:
 
     def _remarks(self) -> list[str]:
         cut = ["Interrupted: only finished runs are counted."] if self.stopped else []
-        return [*cut, *(f"{name}: {note}" for name, note in self.baselines.items())]
+        notes = [f"{name}: {note}" for name, note in self.baselines.items()]
+        for name, runs in self.runs.items():
+            if seeds := [seed for seed, run in runs.items() if _stalled(run)]:
+                weights = "its initial" if self._never_trained(name) else "an earlier round's"
+                cut.append(
+                    f"{name} diverged{f' on the seeds {seeds}' * (len(seeds) < len(runs))}: every "
+                    f"client was dropped as non-finite, so its figures are of {weights} weights."
+                )
+        return cut + notes
+
+    def _never_trained(self, name: str) -> bool:
+        records = (record for run in self.runs[name].values() for record in run.records)
+        return not any(record.row["num_clients"] for record in records)
+
+    def _finished_of(self, seeds: Sequence[int]) -> str:
+        runs = [run for by_seed in self.runs.values() for run in by_seed.values()]
+        finished = sum(run.stopped != "interrupt" for run in runs)
+        return f"{finished} of {len(self.runs) * len(seeds)} runs"
 
     def __repr__(self) -> str:
         table = "No run was finished." if self.history.empty else self.summary().to_string()
@@ -124,6 +142,12 @@ class Comparison:
         from workbench.views.comparison import describe
 
         return describe(None if self.history.empty else self.summary(), self._remarks())
+
+
+def _stalled(run: Run) -> bool:
+    """Whether all the work of the last round that had any was left out as non-finite."""
+    statuses = ({*record.clients["status"]} - {"dropped", "empty"} for record in run.records[::-1])
+    return next(filter(None, statuses), None) == {"non-finite"}
 
 
 def interval(values: np.ndarray, confidence: float) -> tuple[Any, Any, Any]:
@@ -155,9 +179,10 @@ def compare(
     baselines: Iterable[str] = (),
     cluster: Any = None,
     progress: bool = True,
+    on_interrupt: str = "return",
     **train_options: Any,
 ) -> Comparison:
-    """Trains each process with each seed. An interrupt returns what is finished.
+    """Trains each process with each seed.
 
     On one seed all of them get the same initial weights, cohorts, batches and dropout masks, as
     far as they share a model and options.
@@ -170,9 +195,11 @@ def compare(
             They take their model, optimizer and budget from the first entry whose clients step.
         cluster: A `dask.distributed.Client`, whose workers each take whole runs.
         progress: Whether to show a progress bar for runs on this machine.
+        on_interrupt: As in `wb.train`: a warning and what is finished, or with "raise" an error.
         train_options: For `wb.train`, such as `rounds` and `test_data`. Each run gets a folder of
             its own under `checkpoint_dir`.
     """
+    interrupts.check(on_interrupt)
     trials, chosen = _trials(processes, data, train_options), as_seeds(seeds)
     kinds = [baselines] if isinstance(baselines, str) else list(baselines)
     for kind in kinds:
@@ -190,7 +217,9 @@ def compare(
     built = {kind: BASELINES[kind](trials[like], like) for kind in kinds} if like else {}
     extra = {kind: baseline.trial for kind, baseline in built.items()}
     rehearse(extra, chosen[0], cluster)
-    return Comparison(*run_all(trials | extra, chosen, cluster, progress), built)
+    result = Comparison(*run_all(trials | extra, chosen, cluster, progress), built)
+    interrupts.report(on_interrupt, result, result._finished_of(chosen))
+    return result
 
 
 def _trials(processes: Any, data: FederatedData, shared: Mapping[str, Any]) -> dict[str, Trial]:

@@ -10,7 +10,9 @@ import pandas as pd
 
 from workbench.algorithms.evaluation import Evaluator
 from workbench.algorithms.process import LearningProcess
+from workbench.data import codes
 from workbench.data.federated import FederatedData
+from workbench.experiments import interrupts
 from workbench.experiments.run import Run
 from workbench.experiments.studies.comparison import Comparison, intervals
 from workbench.experiments.studies.trials import (
@@ -85,13 +87,16 @@ class Sweep(Comparison):
     def _headlines(self) -> Sequence[str]:
         return [self.metric]
 
-    def _winner(self) -> str | None:
-        """After an interrupt, points are judged on the seeds that all of them have finished."""
+    def _leaders(self) -> list[str]:
+        """The points with the best score, on the seeds that all of them have finished."""
         if self.history.empty:
-            return None
+            return []
         scores = pd.concat(self._values(self.metric)[1], axis=1, join="inner").mean(skipna=False)
         scores = scores[np.isfinite(scores)] * (1 if self.maximize else -1)
-        return None if scores.empty else str(scores.idxmax())
+        return [str(name) for name in scores.index[scores == scores.max()]]
+
+    def _winner(self) -> str | None:
+        return next(iter(self._leaders()), None)
 
     def _required_winner(self) -> str:
         if (winner := self._winner()) is None:
@@ -103,13 +108,22 @@ class Sweep(Comparison):
 
     def _remarks(self) -> list[str]:
         remarks = super()._remarks()
-        if (winner := self._winner()) is None:
+        if not (leaders := self._leaders()):
             return [*remarks, f"No point has finished with a finite {self.metric}."]
-        remarks.append(f"Best: {winner}.")
+        untrained, tied = self._never_trained(leaders[0]), len(leaders) > 1
+        if all(map(self._never_trained, self.points)):
+            verdict = "No point trained at all, so none is better than another. Try lower rates."
+        elif untrained:
+            verdict = f"No point beats the untrained model on {self.metric}. Try lower rates."
+        elif tied:
+            verdict = f"There is a tie on {self.metric} between {' and '.join(leaders)}."
+        else:
+            verdict = f"Best: {leaders[0]}."
+        remarks.append(verdict + f" `.best` gives {leaders[0]}." * (untrained or tied))
         if self._test:
             figures = (f"{name} {mean:.4g}" for name, mean in self.test["mean"].items())
             remarks.append(f"It has {', '.join(figures)}.")
-        for key, value in self.best.items():
+        for key, value in () if untrained or tied else self.best.items():
             values = self.grid[key]
             numeric = len(values) > 2 and all(isinstance(v, float) for v in values)
             if numeric and value and value in (min(values), max(values)):
@@ -131,9 +145,10 @@ def sweep(
     seeds: int | Iterable[int] = 3,
     cluster: Any = None,
     progress: bool = True,
+    on_interrupt: str = "return",
     **train_options: Any,
 ) -> Sweep:
-    """Trains every combination in the grid with each seed. An interrupt returns what is finished.
+    """Trains every combination in the grid with each seed.
 
     Args:
         process: Another hyperparameter or seed does not compile it again.
@@ -144,13 +159,14 @@ def sweep(
         test_data: What the best point is scored on, once it is chosen.
         metric: "loss", or one of the model's metrics, after the last round.
         maximize: Whether higher is better. Needed only where the metric's name does not tell.
-        seeds: As in `wb.compare`, like `cluster`, `progress` and `train_options`.
+        seeds: As in `wb.compare`, like `cluster`, `progress`, `on_interrupt` and `train_options`.
     """
     if validation_data is None or _is_same(validation_data, test_data):
         raise ValueError(
             "validation_data must be given, and differ from test_data: the best of many test "
             "figures flatters. Set some training data aside with wb.data.split."
         )
+    interrupts.check(on_interrupt)
     axes, chosen = _axes(grid, train_options), as_seeds(seeds)
     combinations = [dict(zip(axes, v, strict=True)) for v in itertools.product(*axes.values())]
     points = {", ".join(f"{k}={v}" for k, v in point.items()): point for point in combinations}
@@ -160,6 +176,7 @@ def sweep(
     metric, maximize = _criterion(process, metric, maximize)
     tester = None
     if test_data is not None:
+        test_data = codes.recoded(test_data, codes.as_text(data), "test_data")
         tester = Evaluator.pooling(process.programs, test_data, devices.resolve(None))
 
     runs, stopped = run_all(trials, chosen, cluster, progress)
@@ -172,6 +189,7 @@ def sweep(
             result._test = {s: tester.pooled(run.state) for s, run in result.best_runs.items()}
         except KeyboardInterrupt:
             result.stopped = "interrupt"
+    interrupts.report(on_interrupt, result, result._finished_of(chosen))
     return result
 
 

@@ -15,13 +15,15 @@ from tqdm.auto import tqdm
 from workbench.algorithms.process import LearningProcess
 from workbench.data.checks import check_whole
 from workbench.data.federated import FederatedData
+from workbench.experiments.interrupts import Interrupted
 from workbench.experiments.run import Run
 from workbench.experiments.training import train
 
+_OF_THE_STUDY = ("seed", "progress", "cluster", "on_interrupt")
 TRAIN_OPTIONS = {
     name: parameter.default
     for name, parameter in inspect.signature(train).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY and name not in ("seed", "progress", "cluster")
+    if parameter.kind is parameter.KEYWORD_ONLY and name not in _OF_THE_STUDY
 }
 """The keywords of `wb.train` that a trial may set, with their defaults."""
 
@@ -150,10 +152,11 @@ def _train_here(
             end = bar.n + options["rounds"]
             options["callbacks"] = [*options.get("callbacks", ()), advance]
             try:
-                done.append(run := train(process, data, **options))
+                done.append(train(process, data, **options, on_interrupt="raise"))
+            except Interrupted as interrupt:
+                done.append(interrupt.result)
+                return
             except Exception as error:
                 error.add_note(f"Raised in the run of {name!r} with seed {seed}.")
                 raise
-            if run.stopped == "interrupt":
-                return
             bar.update(end - bar.n)

@@ -16,6 +16,7 @@ import inspect
 import itertools
 import numbers
 import os
+import random
 import site
 import sys
 import sysconfig
@@ -37,6 +38,7 @@ _MOST_CODE = 20_000  # Functions and classes followed. Paths through a large cod
 # These, and LOAD_METHOD for LOAD_ATTR, depend on layout and on where a module was imported.
 _INCIDENTAL = {"NOP", "PUSH_NULL", "PRECALL", "RESUME", "EXTENDED_ARG", "CACHE"}
 _SPECIAL_METHODS = ("__init__", "__post_init__", "__call__", "__getitem__")
+_REMEMBERING = (Iterator, collections.deque, random.Random, np.random.RandomState)
 
 
 def is_own(thing: Any) -> bool:
@@ -63,11 +65,17 @@ def describe(value: Any) -> Any:
     return _Walk()(value)
 
 
+def state_of(function: Any) -> str:
+    """A digest of all that a function can remember, in libraries' queues and iterators too."""
+    return short_hash(_Walk(stateful=True)(function))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Walk:
     within: tuple[int, ...] = ()  # The ids of what is being described, against cycles.
     private: bool = False  # Text in a user's code may be a path or a secret, so it is hashed.
     followed: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    stateful: bool = False  # See `state_of`.
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
@@ -84,7 +92,9 @@ class _Walk:
             return {"class": type(value).__name__}
         if callable(value) and self.private and next(self.followed) > _MOST_CODE:
             return {"class": type(value).__name__}
-        inner = _Walk((*self.within, id(value)), self.private, self.followed)
+        inner = dataclasses.replace(self, within=(*self.within, id(value)))
+        if self.stateful and is_own(type(value)) and not callable(value):
+            return {"class": _name(type(value))}  # Such as the data or the run, which are large.
         if isinstance(value, Mapping | list | tuple | set | frozenset):
             items = inner._collection(value)
             long = self.private and len(value) > _LONGEST
@@ -92,7 +102,7 @@ class _Walk:
         if dataclasses.is_dataclass(value) and is_own(type(value)):
             return {"class": _name(type(value)), **inner._named(_attributes(value))}
         try:
-            return _Walk(inner.within, True, self.followed)._code_or_object(value)
+            return dataclasses.replace(inner, private=True)._code_or_object(value)
         except Exception:  # Every run is described, and an object that resists must not stop it.
             return {"class": type(value).__name__}
 
@@ -115,6 +125,8 @@ class _Walk:
     def _code_or_object(self, value: Any) -> dict[str, Any]:
         if content := _content(value):
             return {"class": "data", "digest": content}
+        if self.stateful and isinstance(value, _REMEMBERING) and not is_users(type(value)):
+            return {"state": self(_memory(value))}
         if inspect.isfunction(value):
             return self._function(value)
         if inspect.isclass(value):
@@ -186,6 +198,12 @@ def _content(value: Any) -> str | None:
     return None
 
 
+def _memory(value: Any) -> Any:
+    if inspect.isgenerator(value):
+        return value.gi_frame and (value.gi_frame.f_lasti, dict(value.gi_frame.f_locals))
+    return list(value) if isinstance(value, collections.deque) else value.__reduce__()[1:]
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     """What an object was set up with. Of a library's object, only what is sure to be a setting."""
     if dataclasses.is_dataclass(value):
@@ -236,3 +254,9 @@ def _read_from_modules(reads: Mapping[str, Any], attributes: list[str]) -> dict[
     """Such as `config.RATE`, where `config` is a module of the user's."""
     modules = {name: m for name, m in reads.items() if inspect.ismodule(m) and is_users(m)}
     return {f"{n}.{a}": vars(m)[a] for n, m in modules.items() for a in attributes if a in vars(m)}
+
+
+def listed(found: list[str]) -> str:
+    """The first few differences, a line each."""
+    more = [f"and {len(found) - 6} more"] if found[6:] else []
+    return "".join(f"\n  - {line}" for line in found[:6] + more)
