@@ -11,8 +11,8 @@ import numpy as np
 from keras import ops
 
 from workbench.aggregators.base import Privacy
+from workbench.algorithms import redefinitions, tasks
 from workbench.algorithms import state as states
-from workbench.algorithms import tasks
 from workbench.algorithms.base import Algorithm
 from workbench.algorithms.programs import Programs
 from workbench.algorithms.round import LearningProcessOutput, Round
@@ -45,6 +45,7 @@ class LearningProcess:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.programs = setup, Programs(setup)
         self._warned = self._warned_of_size = False
+        redefinitions.note(setup)
 
     def __repr__(self) -> str:
         return f"LearningProcess({self.setup.algorithm!r}, loop={self.setup.loop!r})"
@@ -72,6 +73,7 @@ class LearningProcess:
 
     def initialize(self, seed: int = 0) -> ServerState:
         """The state before round 1. The seed fixes the initial weights and every later draw."""
+        redefinitions.warn(self.setup)
         self.refresh()
         return states.initial(self.setup, seed)
 
@@ -90,7 +92,7 @@ class LearningProcess:
         """
         output = self._round(state, client_data, local_steps, max_batches).run()
         self._warned = self._warned or warn_of_non_finite(output)
-        sizes = [len(client_data)]
+        sizes = [cohort_size(self.setup.privacy, output)]
         self._warned_of_size = self._warned_of_size or warn_of_cohorts(self.setup.privacy, sizes)
         return output
 
@@ -223,8 +225,17 @@ def warn_of_non_finite(output: LearningProcessOutput, stacklevel: int = 3) -> bo
     return bool(bad)
 
 
+def cohort_size(privacy: Privacy | None, output: LearningProcessOutput) -> float:
+    """How many clients were chosen. Too many are no fault as far as they sent nothing."""
+    chosen, used = (
+        len(output.metrics["clients"]["client"]),
+        sum(output.metrics["placement"].values()),
+    )
+    return min(chosen, max(used, privacy.clients_per_round)) if privacy else chosen
+
+
 def warn_of_cohorts(
-    privacy: Privacy | None, sizes: Sequence[int], last: bool = False, stacklevel: int = 3
+    privacy: Privacy | None, sizes: Sequence[float], last: bool = False, stacklevel: int = 3
 ) -> bool:
     """Warns if cohorts are not of a private aggregator's size, and says whether it did.
 

@@ -17,7 +17,7 @@ from workbench.loops.batches import Batches, Table
 from workbench.loops.variants import Loop, Python, Xla
 from workbench.runtime import trees
 from workbench.runtime.backend import engine
-from workbench.runtime.descriptions import describe
+from workbench.runtime.descriptions import as_traced
 from workbench.runtime.fitting import Fit
 from workbench.runtime.model import Batch
 from workbench.runtime.trees import Tensor, Tree
@@ -53,13 +53,17 @@ class Programs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Programs, (self.setup,)
 
-    def _read(self) -> str:
+    def _read(self) -> Any:
         setup = self.setup
-        return ascii(describe((setup.algorithm, setup.aggregators, setup.distributor)))
+        own = as_traced((setup.algorithm, setup.aggregators, setup.distributor))
+        return own, setup.model.identity.variables
 
     @property
     def is_stale(self) -> bool:
-        """Whether the algorithm, an optimizer or an aggregator reads other values by now."""
+        """Whether the algorithm, an optimizer or an aggregator reads other values by now.
+
+        So it is if the model reads another variable, which leaves its computation as it was.
+        """
         return self._read() != self._reads
 
     def _watched(self, function: Callable[..., Tree], *first: Any) -> Callable[..., Tree]:

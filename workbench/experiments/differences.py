@@ -112,6 +112,7 @@ class _Difference:
 
     def __str__(self) -> str:
         path = self.path.replace("sampler.size", "clients_per_round").removeprefix("batching.")
+        path = re.sub(r"\.text [0-9a-f]{16}", "[...]", path)  # A key, which is stored as a hash.
         if path.endswith(".code"):
             return f"{path.removesuffix('.code')} has other code"
         if path.startswith("model.roles["):

@@ -8,7 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from workbench.algorithms.process import LearningProcess, warn_of_cohorts, warn_of_non_finite
+from workbench.algorithms import redefinitions
+from workbench.algorithms.process import (
+    LearningProcess,
+    cohort_size,
+    warn_of_cohorts,
+    warn_of_non_finite,
+)
 from workbench.data.checks import check_whole
 from workbench.data.federated import FederatedData
 from workbench.experiments import interrupts, samplers, settings
@@ -86,6 +92,7 @@ def train(
     """
     check_arguments(process, data, rounds, callbacks)
     interrupts.check(on_interrupt)
+    redefinitions.warn(process.setup)
     experiment = Experiment(
         process,
         data,
@@ -162,9 +169,9 @@ def new_run(session: Session) -> Run:
 
 
 def _continue(run: Run, session: Session, rounds: int, callbacks: Sequence[Callback]) -> None:
-    warned, sizes = False, []
+    warned, sizes, privacy = False, [], session.site.programs.setup.privacy
     # The accountant has checked the cohorts of the samplers that it knows.
-    unchecked = not samplers.is_known(session.experiment.sampler)
+    unchecked = bool(privacy) and not samplers.is_known(session.experiment.sampler)
     try:
         while run.rounds < rounds and not run.stopped:
             output, record = session.advance(run.state, last=run.rounds + 1 == rounds)
@@ -173,8 +180,7 @@ def _continue(run: Run, session: Session, rounds: int, callbacks: Sequence[Callb
             run.loop, run.loop_reason = session.site.choice
             warned = warned or warn_of_non_finite(output, stacklevel=4)
             if unchecked:
-                sizes.append(len(record.clients["client"]))
-                privacy = session.site.programs.setup.privacy
+                sizes.append(cohort_size(privacy, output))
                 unchecked = not warn_of_cohorts(privacy, sizes, run.rounds == rounds, stacklevel=4)
             answers = [callback(run) for callback in callbacks]
             if any(isinstance(a, bool | np.bool_) and a for a in answers) and run.rounds < rounds:

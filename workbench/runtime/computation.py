@@ -34,6 +34,11 @@ _MOST_NUMBERS = 24
 _OPAQUE = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "resource", "pure_callback", "io_callback"}
 _OWN_GRADIENTS = {"IdentityN", "custom_vjp_call", "custom_jvp_call"}
 _OUTSIDE = {"argument": "its data or weights", "table": "a lookup table", "variable": "a variable"}
+_VERBS = {
+    "ops": ("used", "uses"),
+    "numbers": ("computed with", "computes with"),
+    "inputs": ("read from", "reads from"),
+}
 _PATTERN = (np.arange(1, 1022) ** 2 * 0.6180339887498949) % 1
 
 
@@ -57,27 +62,42 @@ def rows_of(spec: Tree, count: int = _ROWS) -> Tree:
 
 def of(model: keras.Model, spec: Tree) -> Computation:
     """What the model computes for batches `(x, y, sample_weight)` of that spec."""
+    computation: Computation = {"batch": spec, "graphs": None, "parts": {}, "variables": []}
+    with _trying(model, spec) as (results, *args):
+        values = {"evaluation": _values(results, "evaluation", *args)}
+        if not (traced := _traced(model, results, *args)):
+            twice = {mode: [_values(results, mode, *args) for _ in range(2)] for mode in MODES}
+            values = {mode: a if a == b else None for mode, (a, b) in twice.items()}
+            return computation | {"values": values}
+    forward = [mode | {"gradients": None} for mode in traced.values()]
+    nodes = graphs.behind(trees.leaves(forward))
+    return computation | {
+        "graphs": {mode: _digest(traced[mode]) for mode in MODES},
+        "parts": _parts(model, nodes),
+        "variables": [node.state for node in nodes if node.state],
+        "values": values,
+    }
+
+
+def has_graphs(model: keras.Model, known: Computation, modes: Sequence[str]) -> bool:
+    """Whether the model has the known graphs. Unlike `of`, this runs nothing."""
+    with _trying(model, known["batch"]) as args:
+        traced = _traced(model, *args) if known["graphs"] else None
+    return traced is not None and all(_digest(traced[m]) == known["graphs"][m] for m in modes)
+
+
+@contextlib.contextmanager
+def _trying(model: keras.Model, spec: Tree) -> Iterator[tuple[Callable[..., Tree], Tree, Tree]]:
+    """`results(mode, weights, batch)`, and made-up arguments for it. No generator is moved."""
     batch = trees.map(ops.convert_to_tensor, rows_of(spec))
     generators = [g.state for layer in layers_of(model) for g in layer._seed_generators]
     variables = [*model.weights, *generators]
     weights = [ops.convert_to_tensor(_made_up(v), v.dtype) for v in variables]
-    results = functools.partial(_results, model, variables)
-    computation: Computation = {"batch": spec, "graphs": None, "parts": {}, "variables": []}
     with building.seeded(0), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Training gives them too.
-        # This comes first, since it also builds the loss and the metrics.
-        values = {"evaluation": _values(results, "evaluation", weights, batch)}
-        traced = _traced(model, results, weights, batch)
-        if traced and not graphs.operations(trees.leaves(traced)) & _OPAQUE:
-            nodes = graphs.behind(trees.leaves(traced))
-            return computation | {
-                "graphs": {mode: _digest(traced[mode]) for mode in MODES},
-                "parts": _parts(model, nodes),
-                "variables": [node.state for node in nodes if node.state],
-                "values": values,
-            }
-        twice = {m: [_values(results, m, weights, batch) for _ in range(2)] for m in MODES}
-        return computation | {"values": {m: a if a == b else None for m, (a, b) in twice.items()}}
+        yield functools.partial(_results, model, variables), weights, batch
+        with keras.StatelessScope():  # Its end makes the variables of metrics that were built.
+            pass
 
 
 def _made_up(variable: keras.Variable) -> np.ndarray:
@@ -102,7 +122,9 @@ def _results(
     values = [*zip(variables, weights, strict=True), *counters]
     with contextlib.ExitStack() as stack:
         stack.callback(model._clear_losses)
-        stack.enter_context(keras.StatelessScope(values, collect_losses=True))
+        stack.enter_context(
+            keras.StatelessScope(values, collect_losses=True, initialize_variables=False)
+        )
         stack.enter_context(normalization.refreshed(model))
         outputs = building.predict(model, x, training)
         with engine.named("part_loss_"):
@@ -139,7 +161,10 @@ def _values(results: Callable[..., Tree], mode: str, *args: Tree) -> dict[str, l
 def _traced(
     model: keras.Model, results: Callable[..., Tree], weights: list[Tensor], batch: Tree
 ) -> dict[str, dict[str, list[Node]]] | None:
-    """The nodes of each mode's results. Gradients follow from them, unless an op has its own."""
+    """The nodes of each mode's results, if they tell all that the model does.
+
+    Gradients follow from them, unless an op has its own.
+    """
 
     def forward(weights: list[Tensor], batch: Tree) -> Tree:
         return {mode: results(mode, weights, batch) for mode in MODES}
@@ -158,9 +183,9 @@ def _traced(
             traced = engine.nodes(forward, weights, batch)
             if graphs.operations(traced["training"]["loss"]) & _OWN_GRADIENTS:
                 traced["training"]["gradients"] = engine.nodes(backward, weights, batch)
-        return traced
     except Exception:  # Such as `.numpy()` in a model that is compiled with run_eagerly=True.
         return None
+    return None if graphs.operations(trees.leaves(traced)) & _OPAQUE else traced
 
 
 @contextlib.contextmanager
@@ -217,7 +242,7 @@ def differences(
             return []
         a, b = old["parts"], new["parts"]
         found = [_in_part(name, a[name], b[name]) for name in a if b.get(name, a[name]) != a[name]]
-        return found or ["the model connects its layers, weights or operations differently"]
+        return found or ["the model connects its steps differently, or has another custom gradient"]
     pairs = [(old["values"].get(mode), new["values"].get(mode)) for mode in modes]
     kinds = [
         kind
@@ -226,7 +251,9 @@ def differences(
         if not np.allclose(a[kind], b[kind], 0, (1e-2 if roughly else 1e-5) * sum(a[kind]))
     ]
     return (
-        [f"for the same weights and rows, the model gives other {kinds[0]} values"] if kinds else []
+        [f"for the same weights and rows, the model gives other values for its {kinds[0]}"]
+        if kinds
+        else []
     )
 
 
@@ -234,14 +261,14 @@ def _in_part(name: str, old: dict[str, Any], new: dict[str, Any]) -> str:
     def only(key: str) -> list[str]:
         both = (old[key], new[key]), (new[key], old[key])
         sides = [[x for x in side if x not in other][:4] for side, other in both]
-        return [", ".join(f"{x:.7g}" if key == "numbers" else x for x in side) for side in sides]
+        return [", ".join(str(x).removesuffix(".0") for x in side) for side in sides]
 
-    for key, verb in (("ops", "used"), ("numbers", "computed with"), ("inputs", "read from")):
+    for key, (did, does) in _VERBS.items():
         before, now = only(key)
-        if before:
-            return f"{name} {verb} {before}, and {f'now {now}' if now else 'no longer does'}"
-        if now:
-            return f"{name} had not {verb} {now}, and now does"
+        if before and now:
+            return f"{name} {did} {before}, and now {now}"
+        if before or now:
+            return f"{name} {'no longer' if before else 'now also'} {does} {before or now}"
     if old["constants"] != new["constants"]:
         return f"{name} holds other constants, such as an array or a vocabulary"
     return f"{name} has other operations, or other options for them"

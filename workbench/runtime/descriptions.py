@@ -70,12 +70,23 @@ def state_of(function: Any) -> str:
     return short_hash(_Walk(stateful=True)(function))
 
 
+def as_traced(value: Any) -> tuple[str, list[int]]:
+    """What tracing the value's code would fix, and the ids of the variables that it reads.
+
+    TensorFlow's graphs read a variable's present value, so there it counts as that very object.
+    """
+    variables: list[int] = []
+    is_read = keras.backend.backend() == "tensorflow"
+    return ascii(_Walk(variables=variables if is_read else None)(value)), variables
+
+
 @dataclasses.dataclass(frozen=True)
 class _Walk:
     within: tuple[int, ...] = ()  # The ids of what is being described, against cycles.
     private: bool = False  # Text in a user's code may be a path or a secret, so it is hashed.
     followed: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     stateful: bool = False  # See `state_of`.
+    variables: list[int] | None = None  # See `as_traced`.
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
@@ -123,6 +134,9 @@ class _Walk:
         return {str(name): self(value) for name, value in values.items()}
 
     def _code_or_object(self, value: Any) -> dict[str, Any]:
+        if self.variables is not None and hasattr(type(value), "assign_add"):
+            self.variables.append(id(value))
+            return {"class": "variable"}
         if content := _content(value):
             return {"class": "data", "digest": content}
         if self.stateful and isinstance(value, _REMEMBERING) and not is_users(type(value)):

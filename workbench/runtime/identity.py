@@ -2,15 +2,22 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
 from workbench.runtime import computation, trees
 from workbench.runtime.computation import MODES, Computation
-from workbench.runtime.descriptions import describe, is_users
-from workbench.runtime.layers import layers_of
+from workbench.runtime.descriptions import as_traced, is_users
+from workbench.runtime.layers import layers_of, stock_name
 from workbench.runtime.trees import Tree
+
+
+class _Reads(NamedTuple):
+    """What can be seen of a model without tracing it."""
+
+    attributes: str  # The numbers and text that its pieces hold.
+    code: str  # The user's code in it, and the values that this reads.
 
 
 class Identity:
@@ -22,25 +29,38 @@ class Identity:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._known: dict[Any, Computation] = {}
-        self._reads: Any = None
+        self._reads = _Reads("", "")
+        self._config: Any = None
 
     @property
     def computations(self) -> list[Computation]:
         return list(self._known.values())
 
+    @property
+    def variables(self) -> list[int]:
+        """The ids of the variables that the model's code reads from outside it."""
+        return as_traced(_own_code(self._model))[1]
+
     def of(self, spec: Tree) -> Computation:
         leaves, structure = trees.flatten(spec)
         if (key := (structure, *leaves)) not in self._known:
             self._known[key] = computation.of(self._model, spec)
-            self._reads = self._reads or _reads(self._model)
+            if len(self._known) == 1:
+                self._reads, self._config = _reads(self._model), _stock_config(self._model)
         return self._known[key]
 
     def differences(self, model: keras.Model, modes: Sequence[str] = MODES) -> list[str]:
         """What a model does differently, in words."""
+        if self._config and self._config == _stock_config(model):
+            return []  # Tracing would add a third to the start of a second run.
         for known in self.computations:
-            if found := computation.differences(
-                known, computation.of(model, known["batch"]), modes
-            ):
+            if computation.has_graphs(model, known, modes):
+                continue
+            now = computation.of(model, known["batch"])
+            found = computation.differences(known, now, modes)
+            # A layer that draws as it is traced, from no seed, has another graph each time.
+            varies = now["graphs"] and not computation.has_graphs(model, now, modes)
+            if found and not (varies and _reads(model).code == self._reads.code):
                 return found
         return []
 
@@ -50,8 +70,7 @@ class Identity:
         Tracing takes as long as a few small rounds. `quickly` skips it unless an attribute, the
         user's code or a value that it reads is seen to have changed.
         """
-        reads = _reads(self._model)
-        if reads == self._reads and (quickly or not _own_code(self._model)):
+        if not self._known or (quickly and _reads(self._model) == self._reads):
             return []
         found = self.differences(self._model, modes)
         if not found and modes == MODES:
@@ -60,17 +79,18 @@ class Identity:
 
 
 def _pieces(model: keras.Model) -> list[Any]:
-    """The layers, losses and metrics, and whatever callables they hold."""
-    compiled = model._compile_config.config
-    roots = [*layers_of(model), *(w.constraint for w in model.weights)]
-    roots += [w.regularizer for w in model.weights]
-    roots += keras.tree.flatten([compiled[n] for n in ("loss", "metrics", "weighted_metrics")])
+    """The layers, operations, losses and metrics, and whatever callables they hold."""
+    layers, compiled = layers_of(model), model._compile_config.config
+    roots = [*layers, *(op for layer in layers for op in getattr(layer, "operations", ()))]
+    roots += [f for w in model.weights for f in (w.constraint, w.regularizer)]
+    roots += [compiled[name] for name in ("loss", "metrics", "weighted_metrics")]
+    roots = keras.tree.flatten(roots)
     held = [thing for root in roots for thing in getattr(root, "__dict__", {}).values()]
     return list({id(thing): thing for thing in (*roots, *held) if callable(thing)}.values())
 
 
-def _own_code(model: keras.Model) -> list[Any]:
-    """The user's classes and functions among them."""
+def _code(model: keras.Model) -> list[Any]:
+    """The class or the function of each piece."""
 
     def code(thing: Any) -> Any:
         while isinstance(thing, functools.partial):
@@ -78,14 +98,29 @@ def _own_code(model: keras.Model) -> list[Any]:
         thing = getattr(thing, "__func__", getattr(thing, "__wrapped__", thing))
         return thing if hasattr(thing, "__code__") else type(thing)
 
-    return list(filter(is_users, dict.fromkeys(map(code, _pieces(model)))))
+    return list(dict.fromkeys(map(code, _pieces(model))))
 
 
-def _reads(model: keras.Model) -> str:
+def _own_code(model: keras.Model) -> list[Any]:
+    return list(filter(is_users, _code(model)))
+
+
+def _reads(model: keras.Model) -> _Reads:
     plain = [
         (name, value)
         for piece in _pieces(model)
         for name, value in getattr(piece, "__dict__", {}).items()
         if isinstance(value, int | float | str)
     ]
-    return ascii((plain, describe(_own_code(model))))
+    return _Reads(ascii(plain), as_traced(_own_code(model))[0])
+
+
+def _stock_config(model: keras.Model) -> str | None:
+    """What Keras would save of a model, if that is all of it: no other code, and no vocabulary."""
+    is_stock = all(map(stock_name, _code(model)))
+    if not is_stock or any(hasattr(layer, "lookup_table") for layer in layers_of(model)):
+        return None
+    try:
+        return ascii((keras.saving.serialize_keras_object(model), keras.config.epsilon()))
+    except (NotImplementedError, TypeError, ValueError):  # It cannot be saved, but it can train.
+        return None

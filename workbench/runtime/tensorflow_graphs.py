@@ -1,8 +1,6 @@
 """A TensorFlow graph as `Node`s, with the tensors and lookup tables that it has captured."""
 
-import contextlib
 import graphlib
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +16,7 @@ def outputs_of(function: Any) -> list[Node]:
     """The node of each result of a concrete function."""
     library = {f.signature.name: f for f in function.graph.as_graph_def().library.function}
     variables = {id(variable.handle): variable for variable in function.graph.variables}
-    captured = [_captured(x, variables.get(id(x))) for x in function.captured_inputs]
+    captured = [_captured(x, inside, variables.get(id(x))) for x, inside in function.graph.captures]
     return _outputs(function.function_def, library, captured)
 
 
@@ -56,17 +54,17 @@ def _node(op: Any, inputs: list[Node], ports: list[str], library: Mapping[str, A
     return Node(op.op, detail, inputs, op.name, inner=graphs.operations(called))
 
 
-def _captured(tensor: Any, variable: Any) -> Node:
+def _captured(tensor: Any, placeholder: Any, variable: Any) -> Node:
     if variable is not None:  # Whole numbers are a generator's counters, or the like.
         state = graphs.constant(variable.numpy()).digest if variable.dtype.is_floating else None
         return Node("variable", graphs.digest(variable.dtype.name, variable.shape), state=state)
     if tensor.dtype != tf.resource:
         return graphs.constant(tensor.numpy())
-    for kinds in itertools.product((tf.string, tf.int64, tf.int32, tf.float32), repeat=2):
-        with contextlib.suppress(tf.errors.OpError):  # A table's handle does not tell its types.
-            keys, values = tf.raw_ops.LookupTableExportV2(
-                table_handle=tensor, Tkeys=kinds[0], Tvalues=kinds[1]
-            )
-            entries = zip(keys.numpy().tolist(), values.numpy().tolist(), strict=True)
-            return Node("table", graphs.digest(sorted(entries)))
+    # Only a lookup tells a table's types, and exporting it as any others aborts the interpreter.
+    for op in (op for op in placeholder.consumers() if op.type == "LookupTableFindV2"):
+        keys, values = tf.raw_ops.LookupTableExportV2(
+            table_handle=tensor, Tkeys=op.get_attr("Tin"), Tvalues=op.get_attr("Tout")
+        )
+        entries = zip(keys.numpy().tolist(), values.numpy().tolist(), strict=True)
+        return Node("table", graphs.digest(sorted(entries)))
     return Node("resource", "")

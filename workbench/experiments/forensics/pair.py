@@ -142,7 +142,7 @@ class Pair:
         return Difference(
             "unexplained",
             f"{same}, and rounding does not account for it. Look at what no setting shows, such as "
-            "an attribute of a custom layer",
+            "a branch on the size of a batch",
         )
 
     def _in_upload(self) -> Finding | None:

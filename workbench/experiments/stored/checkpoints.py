@@ -32,9 +32,9 @@ class Checkpoint:
         self.writer.write(run)
 
     def after_callbacks(self, run: Run) -> None:
-        changed = self._functions.changed(run.function_states or ())
-        if changed != run.function_states:
-            run.function_states = changed
+        written = run.function_states or {}
+        changed = run.function_states = self._functions.changed(written)
+        if changed != written:
             self.writer.write(run)
         if changed and self._unrecorded:
             self._unrecorded = False
