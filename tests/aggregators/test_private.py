@@ -1,5 +1,6 @@
 import logging
 import math
+import warnings
 
 import keras
 import numpy as np
@@ -184,3 +185,47 @@ def test_nothing_may_leave_without_noise():
         build.build_scaffold(problems.classifier, sgd, 10, control_aggregator=other, **private)
     frozen = build.build_unweighted_fed_avg(normalised, sgd, batch_norm="frozen", **private)
     assert frozen.setup.privacy == (0.5, 10)
+
+
+@pytest.mark.parametrize("kind, argument", [(Poisson, 0.25), (Uniform, 5)])
+def test_a_subclass_of_a_sampler_earns_no_amplification(kind, argument):
+    class AlwaysZero(kind):
+        def __call__(self, ids, round, rng):
+            return {0, *super().__call__(ids, round, rng)}
+
+    accountant = Accountant(agg.Privacy(1.0, 5), AlwaysZero(argument), 20, 1e-5)
+    assert accountant.epsilon(10) == epsilon(1.0, Uniform(20), 20, 20, 10)
+    assert accountant.epsilon(10) == pytest.approx(48.8, abs=0.05)
+    assert accountant.adjacency == "replace one client"
+
+
+@pytest.mark.parametrize("z", [0.8, 4.0])
+def test_a_smaller_cohort_never_costs_more(z):
+    fixed = [epsilon(z, Uniform(size), size, 20, 30) for size in (1, 10, 19, 20)]
+    by_chance = [epsilon(z, Poisson(rate), 20 * rate, 20, 30) for rate in (0.05, 0.95, 1)]
+    assert fixed == sorted(fixed) and by_chance == sorted(by_chance)
+    assert fixed[0] < fixed[2] == fixed[3]
+
+
+def test_cohorts_of_another_size_than_the_aggregators_are_warned_of(process):
+    def train(sampler, rounds):
+        wb.train(process, problems.clients(), rounds=rounds, sampler=sampler, progress=False)
+
+    with pytest.warns(RuntimeWarning, match="clients_per_round=1, but a cohort has 3 c") as said:
+        train(lambda ids, round, rng: ids[:3], 7)
+    assert [warning.filename for warning in said] == [__file__]
+    with pytest.warns(RuntimeWarning, match="has 10 clients.* 10 times as long"):
+        process.next(process.initialize(), [[problems.examples(2)]] * 10)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        train(lambda *arguments: Poisson(0.2)(*arguments), 30)
+
+
+def test_a_resumed_run_has_todays_epsilon_in_every_round(process, tmp_path):
+    options = {"clients_per_round": 1, "progress": False}
+    run = wb.train(process, problems.clients(), rounds=2, **options)
+    right = run.history.epsilon.tolist()
+    run.records[0].row["epsilon"] = 99.0
+    run.save(tmp_path)
+    again = wb.train(process, problems.clients(), rounds=3, checkpoint_dir=tmp_path, **options)
+    assert again.history.epsilon.tolist()[:2] == right

@@ -1,4 +1,5 @@
 import dataclasses
+import errno
 import functools
 import itertools
 import json
@@ -21,7 +22,7 @@ from problems import ON_TENSORFLOW, classifier, clients, dropout_model, examples
 
 import workbench as wb
 from workbench.algorithms.fed_avg import FedAvg
-from workbench.experiments import settings, training
+from workbench.experiments import differences, settings, training
 from workbench.experiments.stored import folders
 from workbench.runtime.descriptions import describe
 
@@ -133,6 +134,7 @@ def sigint():
 
 
 @pytest.mark.usefixtures("sigint")
+@pytest.mark.filterwarnings("ignore:Interrupted after")
 @pytest.mark.parametrize("call", range(13, 20))
 def test_an_interrupt_anywhere_in_a_write_returns_whole_rounds(tmp_path, monkeypatch, call):
     calls, fsync = itertools.count(), os.fsync
@@ -150,6 +152,7 @@ def test_an_interrupt_anywhere_in_a_write_returns_whole_rounds(tmp_path, monkeyp
 
 
 @pytest.mark.usefixtures("sigint")
+@pytest.mark.filterwarnings("ignore:Interrupted after")
 def test_an_interrupt_inside_a_round_returns_the_rounds_before(tmp_path, monkeypatch):
     advance = training.Session.advance
 
@@ -400,9 +403,9 @@ def test_another_keras_may_add_an_option_but_not_change_one():
     def of(**config):
         return {"model": {"layers": [["Dense", config]]}}
 
-    assert settings.differences(of(units=1), of(units=1, new=True))
-    assert not settings.differences(of(units=1), of(units=1, new=True), same_keras=False)
-    assert settings.differences(of(units=1), of(units=2, new=True), same_keras=False)
+    assert differences.between(of(units=1), of(units=1, new=True))
+    assert not differences.between(of(units=1), of(units=1, new=True), same_keras=False)
+    assert differences.between(of(units=1), of(units=2, new=True), same_keras=False)
 
 
 def cell(source, number=1):
@@ -444,27 +447,27 @@ def cell(source, number=1):
 )
 def test_a_function_differs_with_what_it_reads_and_not_with_its_cell(source):
     one, again, two = (cell(source.replace("?", v), n) for v, n in (("1", 1), ("1", 7), ("2", 1)))
-    assert one == again and settings.differences(one, two)
+    assert one == again and differences.between(one, two)
 
 
 def test_a_functions_difference_is_named_and_its_spelling_is_not_one():
-    def differences(a, b):
-        return settings.differences(cell(a), cell(b))
+    def between(a, b):
+        return differences.between(cell(a), cell(b))
 
-    assert differences("R = 1\nf = lambda i: R", "R = 2\nf = lambda i: R") == [
+    assert between("R = 1\nf = lambda i: R", "R = 2\nf = lambda i: R") == [
         "f.reads.R was 1 and is now 2"
     ]
-    assert differences("f = lambda i: np.sin(i)", "f = lambda i: np.cos(i)") == ["f has other code"]
+    assert between("f = lambda i: np.sin(i)", "f = lambda i: np.cos(i)") == ["f has other code"]
     tidy = 'import numpy as np\ndef f(step):\n  """Says why."""\n  return np.sin(\n  step)  # So.'
-    assert not differences("f = lambda i: np.sin(i)", tidy)
-    assert not differences(*["R = float('nan')\nf = lambda i: R"] * 2)
+    assert not between("f = lambda i: np.sin(i)", tidy)
+    assert not between(*["R = float('nan')\nf = lambda i: R"] * 2)
 
 
 def test_under_another_python_constants_still_count_but_instructions_do_not():
     old = cell("f = lambda i: 1")
     old["f"]["code"] = {"python 3.0": "0" * 16}
-    assert not settings.differences(old, cell("f = lambda i: 1"))
-    assert settings.differences(old, cell("f = lambda i: 2"))
+    assert not differences.between(old, cell("f = lambda i: 1"))
+    assert differences.between(old, cell("f = lambda i: 2"))
 
 
 def test_a_changed_constant_in_a_models_loss_is_a_difference():
@@ -476,8 +479,8 @@ def test_a_changed_constant_in_a_models_loss_is_a_difference():
 
         return {"model": settings.of_model(fed_avg(model_fn).setup.model)}
 
-    assert not settings.differences(described(1), described(1))
-    (found,) = settings.differences(described(1), described(2))
+    assert not differences.between(described(1), described(1))
+    (found,) = differences.between(described(1), described(2))
     assert "factor was 1 and is now 2" in found
 
 
@@ -489,3 +492,57 @@ def test_anything_can_be_described():
     loop = types.SimpleNamespace(lock=threading.Lock(), out=sys.stdout, model=classifier())
     loop.me, loop.process, loop.odd = loop, fed_avg(), Hostile()
     assert describe(lambda: loop) == describe(lambda: loop)
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "saved", "saved, and only its weights are left"])
+def test_a_run_without_its_manifest_is_refused_and_left_alone(tmp_path, how):
+    train(3, tmp_path) if how == "checkpoint" else straight(3).save(tmp_path)
+    for path in tmp_path.iterdir():
+        if "run." in path.name or ("only" in how and "latest" not in path.name):
+            path.unlink()
+    before = contents(tmp_path)
+    for act in (functools.partial(train, 4), straight(4).save, wb.load_run):
+        with pytest.raises(ValueError, match=r"run\.json is missing"):
+            act(tmp_path)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("files", range(1, 6))
+def test_what_a_kill_leaves_of_the_first_write_starts_again(tmp_path, files):
+    train(1, tmp_path)
+    (tmp_path / "run.json").rename(tmp_path / "run.json.partial")
+    order = ("settings", "rounds", "clients", "latest", "run.json")
+    written = [next(tmp_path.glob(f"{name}*")) for name in order]
+    written[files - 1].write_bytes(written[files - 1].read_bytes()[:40])
+    for path in written[files:]:
+        path.unlink()
+    assert_same_run(train(3, tmp_path), straight(3))
+
+
+def test_a_read_only_folder_gives_its_finished_run_and_no_more(tmp_path, monkeypatch):
+    def refuse(*arguments, **options):  # Permissions would not bind root.
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    train(3, tmp_path)
+    monkeypatch.setattr(folders.filelock.FileLock, "acquire", refuse)
+    monkeypatch.setattr(folders, "_write", refuse)
+    assert_same_run(train(3, tmp_path), straight(3))
+    with pytest.raises(PermissionError, match="copy it there first"):
+        train(4, tmp_path)
+
+
+def stop_in_round_2(run):
+    if run.rounds == 2:
+        raise KeyboardInterrupt
+
+
+def test_an_interrupt_warns_or_raises_and_loses_nothing(tmp_path):
+    with pytest.warns(RuntimeWarning, match="after 2 of 7 rounds.*on_interrupt") as said:
+        assert train(7, callbacks=[stop_in_round_2]).stopped == "interrupt"
+    assert said[0].filename == __file__
+    with pytest.raises(KeyboardInterrupt, match="2 of 7 rounds") as error:
+        train(7, tmp_path, callbacks=[stop_in_round_2], on_interrupt="raise")
+    assert_same_run(error.value.result, wb.load_run(tmp_path))
+    assert_same_run(train(7, tmp_path, on_interrupt="raise"), straight(7))
+    with pytest.raises(ValueError, match="on_interrupt must be"):
+        train(1, on_interrupt="ignore")

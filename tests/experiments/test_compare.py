@@ -189,7 +189,9 @@ def test_an_interrupt_keeps_what_is_finished(process, result):
             raise KeyboardInterrupt
 
     entries = {"a": process, "b": process}
-    cut = compare(entries, DATA, seeds=[4, 1, 7], callbacks=[interrupt], **OPTIONS)
+    with pytest.warns(RuntimeWarning, match="after 3 of 6 runs") as said:
+        cut = compare(entries, DATA, seeds=[4, 1, 7], callbacks=[interrupt], **OPTIONS)
+    assert len(said) == 1
     assert cut.stopped == "interrupt" and len(started) == 4
     assert cut.runs["a"][1].fingerprint == result.runs["slow"][1].fingerprint
     assert cut.runs["b"][1].rounds == 2
@@ -202,7 +204,9 @@ def test_an_interrupt_in_the_first_run_still_displays(process):
     def interrupt(run):
         raise KeyboardInterrupt
 
-    cut = compare({"a": process}, DATA, callbacks=[interrupt], **OPTIONS)
+    with pytest.raises(KeyboardInterrupt, match="0 of 3 runs") as error:
+        compare({"a": process}, DATA, callbacks=[interrupt], on_interrupt="raise", **OPTIONS)
+    cut = error.value.result
     assert "No run was finished" in repr(cut) and "No run was finished" in cut._repr_html_()
     with pytest.raises(ValueError, match="No run was finished"):
         cut.summary()

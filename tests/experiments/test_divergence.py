@@ -300,8 +300,17 @@ def scaled(factor):
     return fixed_start(layer)
 
 
-def test_what_no_setting_shows_is_not_blamed_on_the_loop():
+def test_an_attribute_that_is_in_no_config():
     runs = [train(fed_avg(scaled(f), loop), rounds=1) for f, loop in ((1, "while"), (2, "python"))]
+    assert place(found := wb.first_divergence(*runs)) == ("model", 1, 0, 1)
+    assert "layer scale computed with 1, and now 2" in found.detail
+
+
+def test_what_no_setting_shows_is_not_blamed_on_the_loop():
+    def layer():  # Only the branch for seven rows is traced to know the model.
+        return keras.layers.Lambda(lambda x: x * (2 if x.shape[0] == 3 else 1))
+
+    runs = [train(fed_avg(fixed_start(layer), loop), rounds=1) for loop in ("while", "python")]
     assert place(wb.first_divergence(*runs)) == ("unexplained", 1, 0, 1)
 
 
@@ -443,3 +452,10 @@ def test_only_runs_are_compared(base):
 def test_nan_equals_nan_and_nothing_else():
     assert gap([np.array([np.nan, np.inf])], [np.array([np.nan, np.inf])]) == (0, None)
     assert gap([np.ones(1), np.array([np.nan])], [np.ones(1), np.ones(1)]) == (np.inf, 1)
+
+
+def test_data_on_demand_is_named_as_the_cause_of_its_rounding():
+    data = clients(range(3, 15))
+    lazy = wb.data.from_fn(len(data), data.__getitem__)
+    found = wb.first_divergence(*(train(data=d, sampler=None) for d in (data, lazy)))
+    assert found.cause == "rounding" and "from_fn" in found.detail and found.gap < 1e-6

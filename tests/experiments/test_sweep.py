@@ -94,7 +94,8 @@ def test_an_interrupt_judges_finished_runs_alone(process):
         if len(seen) == 2:
             raise KeyboardInterrupt
 
-    cut = sweep(process, test_data=TEST, callbacks=[interrupt])
+    with pytest.warns(RuntimeWarning, match="Interrupted after"):
+        cut = sweep(process, test_data=TEST, callbacks=[interrupt])
     assert cut.stopped == "interrupt" and cut.best == {"client_learning_rate": 0.1}
     assert cut.test.loc["test_loss", ["mean", "seeds"]].tolist() == pytest.approx([0.64, 1])
 
@@ -134,3 +135,22 @@ def test_the_grid_figure_shows_the_summary_and_stars_the_best(process, result):
     assert [tick.get_text() for tick in ax.get_xticklabels()] == ["1", "None"]
     assert [line.get_label() for line in ax.lines] == ["epochs=1", "epochs=2", "best"]
     assert len(mixed.plot().axes[0].lines) == 4
+
+
+def test_a_tie_is_called_a_tie(process):
+    tied = sweep(process, {"shuffle": [True, False]})
+    assert "tie on validation_loss between shuffle=True and shuffle=False" in repr(tied)
+    assert "Best" not in repr(tied) and tied.best == {"shuffle": True}
+    assert "tied" in [line.get_label() for line in tied.plot_grid().axes[0].lines]
+
+
+@pytest.mark.filterwarnings("ignore:In round 1 the update")
+@pytest.mark.parametrize(
+    "rate, verdict", [(1e30, "No point trained at all"), (2.0, "No point beats the untrained")]
+)
+def test_points_that_never_trained_are_not_called_best(process, rate, verdict):
+    found = sweep(process, {"client_learning_rate": [1e35, rate]})
+    assert verdict in repr(found) and "Best" not in repr(found)
+    assert "1e+35 diverged: every client was dropped as non-finite" in repr(found)
+    assert found.best == {"client_learning_rate": 1e35}
+    assert "best" not in [line.get_label() for line in found.plot_grid().axes[0].lines]

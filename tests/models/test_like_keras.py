@@ -8,6 +8,7 @@ from keras_zoo import (
     CLASSES,
     LOGITS,
     NEXT,
+    ONE_HOT,
     TARGETS,
     TOKENS,
     ZOO,
@@ -23,6 +24,7 @@ from keras_zoo import (
     keras_evaluation,
     stack,
     train,
+    whole,
 )
 from problems import LOOPS, ON_TENSORFLOW, flat, needs_tensorflow
 
@@ -65,6 +67,24 @@ def test_class_weights_equal_those_of_keras():
     model = in_keras(case, process.initialize().weights)
     model.fit(X, CLASSES, 4, shuffle=False, class_weight=class_weight, verbose=0)
     np.testing.assert_allclose(flat(run.weights), flat(model.get_weights()), atol=1e-6)
+
+
+@pytest.mark.parametrize("y", [ONE_HOT * 0.85 + 0.05, whole(2, 3).astype("float32")])
+def test_class_weights_go_by_the_highest_of_smoothed_or_several_labels(y):
+    case = stack(dense(3, "sigmoid"), (X, y), loss="binary_crossentropy")
+    process, class_weight = fed_avg(case.model_fn, loop="python"), {0: 0.2, 1: 3.0}
+    run = train(process, wb.data.from_clients({0: case.data}), class_weight=class_weight)
+    model = in_keras(case, process.initialize().weights)
+    model.fit(X, y, 4, shuffle=False, class_weight=class_weight, verbose=0)
+    np.testing.assert_allclose(flat(run.weights), flat(model.get_weights()), atol=1e-6)
+
+
+def test_class_weights_weigh_each_label_of_a_sequence_even_if_it_looks_one_hot():
+    y = np.eye(5, dtype="int32")[whole(5)]
+    process = fed_avg(stack(lambda: [layers.Embedding(7, 2)], (TOKENS, y), loss=LOGITS).model_fn)
+    by_class = train(process, wb.data.from_clients({0: (TOKENS, y)}), class_weight={1: 3.0})
+    by_hand = train(process, wb.data.from_clients({0: (TOKENS, y, np.float32(1 + 2 * y))}))
+    assert by_class.fingerprint == by_hand.fingerprint
 
 
 @pytest.mark.parametrize("loop", ["auto", "reduce"] if ON_TENSORFLOW else ["auto"])

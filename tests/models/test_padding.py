@@ -7,7 +7,7 @@ from keras import layers, losses, metrics, ops
 from keras_zoo import TARGETS, ZOO, Case, X, dense, numbers, rows, stack, weights, whole
 from problems import flat
 
-from workbench.runtime import traits, trees
+from workbench.runtime import stand_ins, traits, trees
 from workbench.runtime.backend import engine
 from workbench.runtime.fitting import Fit
 from workbench.runtime.layers import layers_of
@@ -137,3 +137,48 @@ TRAPS = {
 @pytest.mark.parametrize("name", TRAPS)
 def test_traps_are_not_padded(name):
     assert not fitted(TRAPS[name])[1].can_pad
+
+
+def masked(body, y):
+    def model_fn():
+        x, mask = keras.Input((3, 2)), keras.Input((3,), dtype="bool")
+        model = keras.Model([x, mask], body(layers.Dense(2)(x), mask))
+        model.compile(loss="mse")
+        return model
+
+    return Case(model_fn, ([numbers(3, 2), np.arange(3) <= whole(3, 1)], y))
+
+
+def test_batch_norm_with_a_mask_leaves_out_both():
+    def body(x, mask):
+        return layers.GlobalAveragePooling1D()(layers.BatchNormalization()(x, mask=mask), mask=mask)
+
+    assert_padding_is_exact(masked(body, TARGETS))
+
+
+def test_a_mask_that_reaches_the_loss_is_not_padded():
+    case = masked(lambda x, mask: layers.BatchNormalization()(x, mask=mask), numbers(3, 2))
+    assert not fitted(case)[1].can_pad
+
+
+def test_a_stand_in_gives_way_to_an_argument_that_it_does_not_know(monkeypatch):
+    def later(kind):
+        """As if a later Keras had added an argument."""
+        old = kind.__init__
+
+        def new(self, rate=None, novel=False, **kwargs):
+            old(self, *[rate] * (rate is not None), **kwargs)
+            self.novel = novel
+
+        monkeypatch.setattr(kind, "__init__", new)
+
+    later(layers.Dropout), later(layers.BatchNormalization)
+    assert stand_ins.of(layers.Dropout(0.5, novel=True), False, None) is None
+    assert fitted(with_layer(layers.BatchNormalization))[1].can_pad
+    assert not fitted(with_layer(lambda: layers.BatchNormalization(novel=True)))[1].can_pad
+
+    layer = layers.Dropout(0.5)
+    stand_in, _ = stand_ins.of(layer, False, None)
+    assert stand_in(X, training=False) is X
+    with pytest.raises(TypeError, match=r"Dropout\.call\(\) got an unexpected"):
+        stand_in(X, training=True, novel=True)

@@ -68,7 +68,8 @@ def test_what_the_caller_holds_is_not_changed(held):
     before = flat(whole.get_weights())
     run = train(fed_avg(model_fn), DATA, test_data=(X, CLASSES))
     base.trainable = False  # Which reorders the lists of trainable and other weights.
-    model = run.model()
+    with pytest.warns(UserWarning, match="changed in how it trains"):  # Frozen batch norm.
+        model = run.model()
     loss = float(LOGITS(CLASSES, predictions(model)))
     assert loss == pytest.approx(run.history["test_loss"].item(), rel=1e-5)
     model.set_weights([w + 1 for w in model.get_weights()])
@@ -183,6 +184,17 @@ def test_a_lone_clients_local_layer_trains_like_a_shared_one():
     )
     start = process.initialize().weights
     assert (flat(personal.weights.trainable[2:]) == flat(start.trainable[2:])).all()
+
+
+def test_a_client_that_never_trained_has_the_initial_local_layers(tmp_path):
+    case = ZOO["sequential"]
+    process = fed_avg(case.model_fn, local_layers=[-1], loop="python")
+    run = train(process, federated(case.data), sampler=lambda ids, round, rng: ["a"])
+    run.save(tmp_path)
+    for source in (run, wb.load_run(tmp_path, case.model_fn)):
+        np.testing.assert_array_equal(flat(source.model("b").get_weights()), flat(run.weights))
+    with pytest.raises(KeyError, match="no client 'A'"):
+        run.model("A")
 
 
 @pytest.mark.parametrize("choice", [-1, np.int64(1), "dense_1", ["dense_1", -1]])
