@@ -35,7 +35,10 @@ def on_jax(code, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize("suite", ["algorithms/test_conformance.py", "algorithms/test_rules.py"])
+@pytest.mark.parametrize(
+    "suite",
+    ["algorithms/test_conformance.py", "algorithms/test_rules.py", "models/test_computation.py"],
+)
 def test_the_suite_passes_on_jax(suite):
     arguments = ["-q", "-p", "no:cacheprovider", str(TESTS / suite)]
     code = f"import pytest; sys.exit(pytest.main({arguments}))"

@@ -29,7 +29,7 @@ def test_an_interrupted_run_continues_and_a_finished_one_is_not_repeated(tmp_pat
         options = {"rounds": 4, "callbacks": [watch], "progress": False}
         papers.record(tmp_path, "toy", "FedAvg", 7, process, data, options)
 
-    with pytest.raises(SystemExit, match="after round 2"):
+    with pytest.raises(SystemExit, match="after round 2"), pytest.warns(match="Interrupted"):
         record()
     assert not list(tmp_path.glob("*.csv"))
     record()

@@ -141,6 +141,7 @@ def test_a_run_that_would_be_misaccounted_is_refused(process, options, words):
         wb.train(process, problems.clients(), rounds=1, progress=False, **options)
 
 
+@pytest.mark.filterwarnings("ignore:The private aggregator divides")
 def test_empty_rounds_get_fresh_noise_for_every_weight(process):
     state, steps = process.initialize(), []
     for _ in range(40):
@@ -214,8 +215,10 @@ def test_cohorts_of_another_size_than_the_aggregators_are_warned_of(process):
     with pytest.warns(RuntimeWarning, match="clients_per_round=1, but a cohort has 3 c") as said:
         train(lambda ids, round, rng: ids[:3], 7)
     assert [warning.filename for warning in said] == [__file__]
-    with pytest.warns(RuntimeWarning, match="has 10 clients.* 10 times as long"):
-        process.next(process.initialize(), [[problems.examples(2)]] * 10)
+    state = process.initialize()
+    with pytest.warns(RuntimeWarning, match="has 3 clients.* 3 times as long"):
+        for _ in range(5):
+            process.next(state, [[problems.examples(2)]] * 3)
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         train(lambda *arguments: Poisson(0.2)(*arguments), 30)

@@ -6,6 +6,7 @@ import warnings
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import layers, ops
 from problems import ON_TENSORFLOW, batched, classifier, clients, examples, flat, sgd
@@ -13,6 +14,7 @@ from problems import ON_TENSORFLOW, batched, classifier, clients, examples, flat
 import workbench as wb
 from workbench.algorithms.fed_avg import FedAvg
 from workbench.experiments import training
+from workbench.runtime.descriptions import outline
 
 DATA, (X, Y) = clients((6, 9)), examples(12, 7)
 CELL = types.SimpleNamespace()
@@ -157,6 +159,41 @@ def test_next_follows_a_global_between_rounds():
     np.testing.assert_array_equal(after.weights.trainable[0], state.weights.trainable[0])
 
 
+def test_next_follows_an_object_that_a_layer_holds():
+    class Configured(keras.Layer):
+        def call(self, x):
+            return x * self.config.scale
+
+    layer, data = Configured(), [batched((X, Y))]
+    layer.config = types.SimpleNamespace(scale=1.0)
+    process = fed_avg(lambda: classifier(layer))
+    state = process.next(process.initialize(), data).state
+    layer.config.scale = 0.0
+    after = process.next(state, data).state
+    np.testing.assert_array_equal(after.weights.trainable[0], state.weights.trainable[0])
+
+
+def test_an_edit_before_the_first_data_is_refused_when_the_data_comes():
+    process, data = fed_avg(reading_in_model_fn, "python"), [batched((X, Y))]
+    CELL.scale = 10.0
+    with pytest.raises(ValueError, match=r"Build the process again.\n.*with 1, and now 10"):
+        process.next(process.initialize(), data)
+
+
+@pytest.mark.parametrize("table", [np.array, pd.DataFrame])
+def test_a_table_counts_by_its_content_unless_only_its_size_is_read(table):
+    rows = table(X)
+
+    def outlines():
+        return [outline(f) for f in (lambda: len(rows) * rows.shape[1], lambda: rows.sum())]
+
+    size, total = outlines()
+    rows += 1
+    assert outlines()[0] == size and outlines()[1] != total
+    rows = rows[:5]
+    assert outlines()[0] != size
+
+
 @dataclasses.dataclass(frozen=True)
 class Damped(FedAvg):
     def server_update(self, x, state, means, cohort_size):
@@ -263,6 +300,39 @@ def test_a_variable_is_read_as_it_is_now_also_when_it_is_made_anew():
     assert process.programs is programs or not ON_TENSORFLOW
     CELL.scale = keras.Variable(1.0, trainable=False)
     assert not np.array_equal(train(process).weights.trainable[0], start)
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="on JAX a variable is a constant of the graph")
+def test_a_variable_that_changed_after_a_run_is_named(tmp_path):
+    CELL.scale = keras.Variable(1.0, trainable=False)
+    process = fed_avg(reading_in_call)
+    first = train(process, checkpoint_dir=tmp_path)
+    CELL.scale.assign(2.0)
+    for ask in (first.model, lambda: first.evaluate(DATA)):
+        with pytest.warns(UserWarning, match="variable that the model reads"):
+            ask()
+    with pytest.raises(ValueError, match="variable that the model reads"):
+        train(process, checkpoint_dir=tmp_path)
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="on JAX a variable is a constant of the graph")
+@pytest.mark.parametrize("reader", ["model", "algorithm"])
+def test_a_variable_that_a_callback_assigns_resumes_exactly_or_with_a_warning(reader, tmp_path):
+    CELL.scale = keras.Variable(1.0, trainable=False)
+    process = fed_avg(reading_in_call)
+    if reader == "algorithm":
+        scheduled = wb.optimizers.schedule_learning_rate(sgd(0.1), lambda step: CELL.scale * 0.1)
+        process = wb.algorithms.build_weighted_fed_avg(classifier, scheduled, loop="while")
+
+    def annealed(rounds, start, folder=None):
+        CELL.scale.assign(start)
+        halve = [lambda run: CELL.scale.assign(0.5**run.rounds)]
+        return train(process, rounds, checkpoint_dir=folder, callbacks=halve)
+
+    assert annealed(1, 1.0, tmp_path).model().built
+    assert annealed(2, 0.5, tmp_path).fingerprint == annealed(2, 1.0).fingerprint
+    with pytest.warns(UserWarning, match=f"{reader}( reads)? keeps state"):
+        annealed(3, 1.0, tmp_path)
 
 
 def test_a_model_fn_that_was_defined_anew_and_never_built_is_pointed_out():

@@ -4,8 +4,10 @@ import collections
 import functools
 import itertools
 import json
+import queue
 import random
 
+import numpy as np
 import pytest
 from problems import classifier, clients, sgd
 
@@ -64,19 +66,32 @@ def own_generator():
     return {"sampler": lambda ids, round, rng: source.sample(ids, 2)}
 
 
+def in_a_queue():
+    waiting = queue.Queue()
+    return {
+        "sampler": lambda ids, round, rng: [ids[waiting.qsize()]],
+        "callbacks": [lambda run: waiting.put(run.rounds)],
+    }
+
+
+def global_generator():
+    np.random.seed(0)
+    return {"sampler": lambda ids, round, rng: np.random.permutation(ids)[:2].tolist()}
+
+
 def fed_epochs():
     epochs = [1]
     return {"epochs": lambda client: len(epochs), "callbacks": [lambda run: epochs.append(1)]}
 
 
-STATEFUL = [fed, queued, own_generator, fed_epochs]
+STATEFUL = [fed, queued, in_a_queue, own_generator, global_generator, fed_epochs]
 STATEFUL += map(drawing_from, [itertools.count, lambda: (i for i in range(99))])
 
 
 @pytest.mark.parametrize("make", STATEFUL)
 def test_a_new_one_is_warned_of_and_the_same_one_goes_on_exactly(make, tmp_path):
     train(1, tmp_path / "new", **make())
-    with pytest.warns(UserWarning, match="(sampler|epochs) of this run keeps state") as said:
+    with pytest.warns(UserWarning, match="(sampler|epochs) keeps state") as said:
         train(2, tmp_path / "new", **make())
     assert [warning.filename for warning in said] == [__file__]
 
@@ -90,7 +105,11 @@ def test_a_new_one_is_warned_of_and_the_same_one_goes_on_exactly(make, tmp_path)
 def test_one_without_state_resumes_silently(tmp_path):
     def options():
         log = []
-        return {"sampler": lambda ids, round, rng: ids[round:][:2], "callbacks": [log.append]}
+
+        def sampler(ids, round, rng):
+            return np.random.default_rng(round).permutation(ids)[:2].tolist()
+
+        return {"sampler": sampler, "callbacks": [lambda run: log.append(np.random.random())]}
 
     train(1, tmp_path, **options())
     assert train(3, tmp_path, **options()).fingerprint == train(3, **options()).fingerprint
@@ -109,6 +128,6 @@ def test_state_that_was_not_recorded_is_warned_of_when_it_shows(tmp_path, stored
     else:
         with pytest.raises(ZeroDivisionError):
             train(2, tmp_path, **fed() | {"callbacks": [lambda run: 1 / 0]})
-    with pytest.warns(UserWarning, match="sampler of this run keeps state") as said:
+    with pytest.warns(UserWarning, match="sampler keeps state") as said:
         train(4, tmp_path, **fed())
     assert [warning.filename for warning in said] == [__file__]

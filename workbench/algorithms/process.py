@@ -45,6 +45,7 @@ class LearningProcess:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.programs = setup, Programs(setup)
         self._warned = self._warned_of_size = False
+        self._sizes: list[float] = []  # Of the latest cohorts that `next` was given.
         redefinitions.note(setup)
 
     def __repr__(self) -> str:
@@ -92,8 +93,9 @@ class LearningProcess:
         """
         output = self._round(state, client_data, local_steps, max_batches).run()
         self._warned = self._warned or warn_of_non_finite(output)
-        sizes = [cohort_size(self.setup.privacy, output)]
-        self._warned_of_size = self._warned_of_size or warn_of_cohorts(self.setup.privacy, sizes)
+        if (privacy := self.setup.privacy) and not self._warned_of_size:
+            self._sizes = [*self._sizes[-99:], cohort_size(privacy, output)]
+            self._warned_of_size = warn_of_cohorts(privacy, self._sizes)
         return output
 
     def client_work(
@@ -130,7 +132,9 @@ class LearningProcess:
         self.refresh(quickly=True)
         clients = {client: client_data[client] for client in sorted_ids(client_data)}
         feed = GivenFeed(clients, local_steps, cap, self.setup.model.floats)
-        return Round(Site(self.programs, feed, devices.resolve(None)), state, list(clients))
+        site = Site(self.programs, feed, devices.resolve(None))
+        self.setup.model.check_model_fn()
+        return Round(site, state, list(clients))
 
     def get_model_weights(self, state: ServerState) -> ModelWeights:
         """The server's weights, as NumPy arrays."""

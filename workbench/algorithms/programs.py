@@ -55,8 +55,8 @@ class Programs:
 
     def _read(self) -> Any:
         setup = self.setup
-        own = as_traced((setup.algorithm, setup.aggregators, setup.distributor))
-        return own, setup.model.identity.variables
+        code, variables = as_traced((setup.algorithm, setup.aggregators, setup.distributor))
+        return code, [*map(id, variables + setup.model.identity.variables)]
 
     @property
     def is_stale(self) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from workbench.algorithms.setup import Setup
-from workbench.runtime.descriptions import describe, is_users
+from workbench.runtime.descriptions import is_users, outline
 
 _BUILT_FROM: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -26,7 +26,7 @@ def warn(setup: Setup) -> None:
         names = getattr(old, "__globals__", None) or vars(sys.modules.get(old.__module__, old))
         new = names.get(old.__qualname__, old)
         is_unused = type(new) is type(old) and new not in _BUILT_FROM
-        if is_unused and ascii(describe(new)) != ascii(describe(old)):
+        if is_unused and ascii(outline(new)) != ascii(outline(old)):
             warnings.warn(
                 f"{old.__name__} has been defined anew since this process was built, and the "
                 "process still has the old one. To use the new one, build the process again.",

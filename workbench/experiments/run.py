@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +48,7 @@ class Run:
         stopped: Why it has fewer rounds than were asked for: "callback" or "interrupt".
         settings: All that fixes the run's numbers, as plain data. The data appears as a digest.
         function_states: A digest of each of your functions, such as a sampler, that keeps state.
+        variable_states: A digest of each variable that the model reads, as training left it.
     """
 
     state: ServerState
@@ -63,6 +65,7 @@ class Run:
     pure_model: PureModel | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     function_states: dict[str, str] | None = None
+    variable_states: list[str] | None = None
 
     @property
     def rounds(self) -> int:
@@ -120,10 +123,20 @@ class Run:
         """
         if self.pure_model is None:
             raise ValueError("This run has no model. Pass model_fn to wb.load_run.")
+        self._notice_variables()
         layout, weights = self.pure_model.layout, self.state.weights
         if client is not None and layout.is_personal:
             weights = layout.join(layout.split(weights)._replace(**self._own_weights(client)))
         return self.pure_model.to_keras(weights)
+
+    def _notice_variables(self) -> None:
+        then, model = self.variable_states, self.pure_model
+        if then and model and then != model.identity.variable_states():
+            warnings.warn(
+                "A variable that the model reads, but does not own, has changed since this run was "
+                "trained, and its present value is used. For the run's own model, assign it back.",
+                stacklevel=3,
+            )
 
     def _own_weights(self, client: ClientId) -> dict[str, Any]:
         if (client := as_id(client)) in self.state.clients:
@@ -151,6 +164,7 @@ class Run:
         """A row for each client of `data`, after `epochs` on its part of `fine_tune`, if given."""
         from workbench.experiments.spread import evaluate
 
+        self._notice_variables()
         return evaluate(self, data, fine_tune, epochs, batch_size, hparams or {})
 
     def save(self, dir: str | os.PathLike[str]) -> None:
@@ -163,6 +177,7 @@ class Run:
         """That client's batches, masks, losses and update in that round, computed again."""
         from workbench.experiments.forensics.replay import replay
 
+        self._notice_variables()
         return replay(self, round, client)
 
     def plot(self, x: str = "round") -> Any:

@@ -9,7 +9,7 @@ from workbench.data.federated import FederatedData, from_clients
 from workbench.experiments.experiment import Experiment, Session
 from workbench.runtime import keys
 from workbench.runtime.computation import Computation, spec_of
-from workbench.runtime.descriptions import describe, is_users
+from workbench.runtime.descriptions import describe, is_users, outline
 from workbench.runtime.model import PureModel
 from workbench.runtime.weights import layers_of
 
@@ -28,7 +28,7 @@ def of_session(session: Session, initial_weights: str) -> Settings:
     return {
         **{name: describe(getattr(setup, name)) for name in PROCESS},
         **{name: describe(getattr(experiment, name)) for name in TRAINING},
-        "model": of_model(setup.model, setup.model.identity.of(fit.spec) if fit else None),
+        "model": of_model(setup.model, setup.model.identity.now(fit.spec) if fit else None),
         "initial_weights": initial_weights,
         "keys": keys.VERSION,
         **of_data(experiment),
@@ -60,7 +60,7 @@ def of_model(model: PureModel, computation: Computation | None = None) -> Settin
         "roles": list(model.layout.roles),
         "input": spec_of(model._example),
         "computation": computation,
-        "model_fn": describe(model.model_fn),
+        "model_fn": outline(model.model_fn),
     }
 
 

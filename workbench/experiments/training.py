@@ -119,6 +119,7 @@ def train(
         _continue(run, session, rounds, every)
     if callbacks:
         _notice_edits(run, process)
+    run.variable_states = process.setup.model.identity.variable_states()
     for callback in callbacks:
         getattr(callback, "on_end", lambda run: None)(run)
     interrupts.report(on_interrupt, run, f"{run.rounds} of {rounds} rounds")

@@ -69,8 +69,7 @@ def of(model: keras.Model, spec: Tree) -> Computation:
             twice = {mode: [_values(results, mode, *args) for _ in range(2)] for mode in MODES}
             values = {mode: a if a == b else None for mode, (a, b) in twice.items()}
             return computation | {"values": values}
-    forward = [mode | {"gradients": None} for mode in traced.values()]
-    nodes = graphs.behind(trees.leaves(forward))
+    nodes = _forward(traced)
     return computation | {
         "graphs": {mode: _digest(traced[mode]) for mode in MODES},
         "parts": _parts(model, nodes),
@@ -84,6 +83,18 @@ def has_graphs(model: keras.Model, known: Computation, modes: Sequence[str]) -> 
     with _trying(model, known["batch"]) as args:
         traced = _traced(model, *args) if known["graphs"] else None
     return traced is not None and all(_digest(traced[m]) == known["graphs"][m] for m in modes)
+
+
+def variable_states(model: keras.Model, known: Computation) -> list[str]:
+    """What the known computation's "variables" are by now. This runs nothing either."""
+    if not known["variables"]:
+        return []
+    with _trying(model, known["batch"]) as args:
+        return [node.state for node in _forward(_traced(model, *args) or {}) if node.state]
+
+
+def _forward(traced: dict[str, dict[str, Any]]) -> list[Node]:
+    return graphs.behind(trees.leaves([mode | {"gradients": None} for mode in traced.values()]))
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ never by a file, a line or a cell.
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import dis
 import enum
@@ -21,6 +22,7 @@ import site
 import sys
 import sysconfig
 import types
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,6 +39,7 @@ _DEEPEST, _LONGEST = 40, 32
 _MOST_CODE = 20_000  # Functions and classes followed. Paths through a large code base never end.
 # These, and LOAD_METHOD for LOAD_ATTR, depend on layout and on where a module was imported.
 _INCIDENTAL = {"NOP", "PUSH_NULL", "PRECALL", "RESUME", "EXTENDED_ARG", "CACHE"}
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _SPECIAL_METHODS = ("__init__", "__post_init__", "__call__", "__getitem__")
 _REMEMBERING = (Iterator, collections.deque, random.Random, np.random.RandomState)
 
@@ -65,19 +68,24 @@ def describe(value: Any) -> Any:
     return _Walk()(value)
 
 
+def outline(value: Any) -> Any:
+    """As `describe`, whose digests stored runs hold, but quick for code that reads large data."""
+    return _Walk(quick=True)(value)
+
+
 def state_of(function: Any) -> str:
     """A digest of all that a function can remember, in libraries' queues and iterators too."""
-    return short_hash(_Walk(stateful=True)(function))
+    return short_hash(_Walk(quick=True, stateful=True)(function))
 
 
-def as_traced(value: Any) -> tuple[str, list[int]]:
-    """What tracing the value's code would fix, and the ids of the variables that it reads.
+def as_traced(value: Any) -> tuple[str, list[Any]]:
+    """What tracing the value's code would fix, and the variables that it reads.
 
-    TensorFlow's graphs read a variable's present value, so there it counts as that very object.
+    TensorFlow's graphs read a variable's present value, so there only its `id` counts.
     """
-    variables: list[int] = []
+    variables: list[Any] = []
     is_read = keras.backend.backend() == "tensorflow"
-    return ascii(_Walk(variables=variables if is_read else None)(value)), variables
+    return ascii(_Walk(quick=True, variables=variables if is_read else None)(value)), variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +93,9 @@ class _Walk:
     within: tuple[int, ...] = ()  # The ids of what is being described, against cycles.
     private: bool = False  # Text in a user's code may be a path or a secret, so it is hashed.
     followed: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    quick: bool = False  # See `outline`.
     stateful: bool = False  # See `state_of`.
-    variables: list[int] | None = None  # See `as_traced`.
+    variables: list[Any] | None = None  # See `as_traced`.
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
@@ -135,9 +144,9 @@ class _Walk:
 
     def _code_or_object(self, value: Any) -> dict[str, Any]:
         if self.variables is not None and hasattr(type(value), "assign_add"):
-            self.variables.append(id(value))
+            self.variables.append(value)
             return {"class": "variable"}
-        if content := _content(value):
+        if content := (self.quick and _checksum(value)) or _content(value):
             return {"class": "data", "digest": content}
         if self.stateful and isinstance(value, _REMEMBERING) and not is_users(type(value)):
             return {"state": self(_memory(value))}
@@ -158,7 +167,8 @@ class _Walk:
             return self(value.fget)
         if (wrapped := inspect.getattr_static(value, "__wrapped__", None)) is not None:
             return self(wrapped if inspect.isfunction(wrapped) else value.__wrapped__)
-        return self._named(_attributes(value)) | self._class(type(value))
+        held = _attributes(value) or (_containers(value) if self.stateful else {})
+        return self._named(held) | self._class(type(value))
 
     def _class(self, cls: type) -> dict[str, Any]:
         members = {
@@ -183,6 +193,10 @@ class _Walk:
             loaded = [name for op, name in steps if op in ("LOAD_GLOBAL", "LOAD_NAME")]
             reads |= {n: function.__globals__[n] for n in loaded if n in function.__globals__}
             reads |= _read_from_modules(reads, [name for op, name in steps if op == "LOAD_ATTR"])
+            if self.quick:
+                reads |= {n: v.shape for n, v in reads.items() if _is_only_measured(n, v, steps)}
+            if self.stateful:
+                reads |= _global_generators(reads, steps)
             constants = [c for op, c in steps if op.endswith(("_CONST", "_SMALL_INT"))]
             described["constants"] = [c for c in constants if isinstance(c, int | float)]
             described["code"] = {_PYTHON: short_hash(steps)}
@@ -210,6 +224,49 @@ def _content(value: Any) -> str | None:
         content = describe(array.tolist()) if array.dtype == object else array.tobytes()
         return short_hash((array.dtype.name, array.shape, short_hash(content)))
     return None
+
+
+def _checksum(value: Any) -> str | None:
+    """As `_content` for an array of numbers or a table, in a small part of the time."""
+    if isinstance(value, pd.Series | pd.DataFrame):
+        with contextlib.suppress(TypeError):  # Cells may hold lists.
+            value = pd.util.hash_pandas_object(value).to_numpy()
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        return None
+    checksum = zlib.crc32(np.ascontiguousarray(value).data)
+    return short_hash((value.dtype.name, value.shape, checksum))
+
+
+def _is_only_measured(name: str, value: Any, steps: list[tuple[str, Any]]) -> bool:
+    """Whether code reads an array or a table only as `len(name)` or `name.shape`."""
+    if not isinstance(value, np.ndarray | pd.Series | pd.DataFrame):
+        return False
+    uses = [i for i, (op, argument) in enumerate(steps) if op in _LOADS and argument == name]
+    return bool(uses) and all(
+        steps[i + 1] == ("LOAD_ATTR", "shape")
+        or (steps[i - 1] == ("LOAD_GLOBAL", "len") and steps[i + 1] == ("CALL", 1))
+        for i in uses
+    )
+
+
+def _global_generators(reads: Mapping[str, Any], steps: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Those behind the likes of `np.random.choice` and `random.sample`, where code calls them."""
+    found, thing = {}, None
+    for op, name in steps:
+        if op == "LOAD_ATTR" and inspect.ismodule(thing):
+            thing = getattr(thing, name, None)
+        else:
+            thing = reads.get(name) if op in _LOADS else None
+        if inspect.isroutine(thing) and isinstance(getattr(thing, "__self__", None), _REMEMBERING):
+            found[f"generator of {name}"] = thing.__self__  # type: ignore[union-attr]
+    return found
+
+
+def _containers(value: Any) -> dict[str, Any]:
+    """Where a library's object, such as a `queue.Queue` or a fitted estimator, keeps its state."""
+    held = {} if isinstance(value, keras.Layer) else getattr(value, "__dict__", {})
+    kinds = list | dict | collections.deque | np.ndarray
+    return {n: v for n, v in held.items() if not n.startswith("_") and isinstance(v, kinds)}
 
 
 def _memory(value: Any) -> Any:

@@ -16,7 +16,7 @@ from workbench.runtime.trees import Tree
 class _Reads(NamedTuple):
     """What can be seen of a model without tracing it."""
 
-    attributes: str  # The numbers and text that its pieces hold.
+    attributes: str  # The numbers and text that its pieces hold, and all that the user's hold.
     code: str  # The user's code in it, and the values that this reads.
 
 
@@ -37,9 +37,19 @@ class Identity:
         return list(self._known.values())
 
     @property
-    def variables(self) -> list[int]:
-        """The ids of the variables that the model's code reads from outside it."""
+    def variables(self) -> list[Any]:
+        """The variables that the model's code reads from outside it."""
         return as_traced(_own_code(self._model))[1]
+
+    def variable_states(self) -> list[str]:
+        """A digest of the present value of each outside variable in its graph."""
+        known = self.computations[:1]
+        return [state for c in known for state in computation.variable_states(self._model, c)]
+
+    def now(self, spec: Tree) -> Computation:
+        """As `of`, with the present values of variables, which no trace holds."""
+        known = self.of(spec)
+        return known | {"variables": computation.variable_states(self._model, known)}
 
     def of(self, spec: Tree) -> Computation:
         leaves, structure = trees.flatten(spec)
@@ -106,13 +116,14 @@ def _own_code(model: keras.Model) -> list[Any]:
 
 
 def _reads(model: keras.Model) -> _Reads:
-    plain = [
-        (name, value)
-        for piece in _pieces(model)
-        for name, value in getattr(piece, "__dict__", {}).items()
-        if isinstance(value, int | float | str)
-    ]
-    return _Reads(ascii(plain), as_traced(_own_code(model))[0])
+    plain, held = [], []
+    for piece in _pieces(model):
+        attributes = getattr(piece, "__dict__", {}).items()
+        plain += [value for _, value in attributes if isinstance(value, int | float | str)]
+        if is_users(type(piece)):
+            held += [value for name, value in attributes if not name.startswith("_")]
+    held = [value for value in held if not isinstance(value, keras.Variable)]
+    return _Reads(ascii(plain) + as_traced(held)[0], as_traced(_own_code(model))[0])
 
 
 def _stock_config(model: keras.Model) -> str | None:

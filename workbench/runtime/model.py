@@ -57,12 +57,13 @@ class PureModel:
         # Listed once, since the caller may freeze or unfreeze a layer that it holds.
         self._variables = ModelWeights(model.trainable_weights, model.non_trainable_weights)
         self.architecture = building.architecture(model)
+        self._unchecked: keras.Model | None = None
         # For layers that call keras.random without a seed, in place of Keras's global generator.
         self._ambient = keras.random.SeedGenerator(0, name="ambient")
 
     def __getstate__(self) -> dict[str, Any]:
         rebuilt = ("keras", "metrics", "identity", "architecture", "_variables", "_ambient")
-        return {name: value for name, value in vars(self).items() if name not in rebuilt}
+        return {n: v for n, v in vars(self).items() if n not in (*rebuilt, "_unchecked")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -113,9 +114,17 @@ class PureModel:
         if building.architecture(model) != self.architecture:
             raise another_model([])
         weights = ModelWeights.from_model(model)
-        if check and self.identity.differences(model):
-            self._refuse_edited_model_fn()
+        if check:
+            self._unchecked = model
+            self.check_model_fn()
         return weights
+
+    def check_model_fn(self) -> None:
+        """Compares what `model_fn` last built, which has to wait until the model has met data."""
+        if (model := self._unchecked) is not None and self.identity.computations:
+            self._unchecked = None
+            if self.identity.differences(model):
+                self._refuse_edited_model_fn()
 
     def _refuse_edited_model_fn(self) -> None:
         """Constants that `model_fn` draws are no edit. Every seed trains with those of seed 0."""

@@ -55,8 +55,9 @@ def _node(op: Any, inputs: list[Node], ports: list[str], library: Mapping[str, A
 
 
 def _captured(tensor: Any, placeholder: Any, variable: Any) -> Node:
-    if variable is not None:  # Whole numbers are a generator's counters, or the like.
-        state = graphs.constant(variable.numpy()).digest if variable.dtype.is_floating else None
+    if variable is not None:
+        is_generator = variable.dtype.is_integer and variable.shape.as_list() in ([2], [3])
+        state = None if is_generator else graphs.constant(variable.numpy()).digest
         return Node("variable", graphs.digest(variable.dtype.name, variable.shape), state=state)
     if tensor.dtype != tf.resource:
         return graphs.constant(tensor.numpy())

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.experiments import differences
 from workbench.experiments.experiment import Session
-from workbench.experiments.function_states import FunctionStates
+from workbench.experiments.function_states import VARIABLE, FunctionStates
 from workbench.experiments.records import NO_BEARING_ON_THE_MODEL
 from workbench.experiments.run import Run
 from workbench.experiments.settings import Settings
@@ -123,12 +123,16 @@ def _borrowing(given: Settings, stored: Settings, names: set[str]) -> Settings:
     def mixed(ours: Settings, theirs: Settings) -> Settings:
         return ours | {name: theirs[name] for name in names if name in theirs}
 
+    if VARIABLE in names:
+        model, then = given["model"], stored["model"]["computation"]
+        now = model["computation"] | {"variables": then["variables"]}
+        given = given | {"model": model | {"computation": now}}
     return mixed(given, stored) | {"batching": mixed(given["batching"], stored.get("batching", {}))}
 
 
 def _warn_of_lost_state(names: Iterable[str], stacklevel: int) -> None:
     warnings.warn(
-        f"The {' and the '.join(sorted(names))} of this run keeps state from round to round, which "
+        f"The {' and the '.join(sorted(names))} keeps state from round to round, which "
         "a checkpoint does not hold, so the resumed run may differ from an unbroken one. For an "
         "exact resume, pass the very object that ran the stored rounds, or restore its state "
         "first, or have it depend on its arguments alone.",
