@@ -76,6 +76,7 @@ class LearningProcess:
         """The state before round 1. The seed fixes the initial weights and every later draw."""
         redefinitions.warn(self.setup)
         self.refresh()
+        self._sizes, self._warned_of_size = [], False
         return states.initial(self.setup, seed)
 
     def next(
