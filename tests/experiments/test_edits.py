@@ -81,6 +81,24 @@ def test_a_layer_that_is_spelt_otherwise_resumes(tmp_path, monkeypatch):
     assert train(fed_avg(reading_in_call), 0, checkpoint_dir=tmp_path).rounds == 0
 
 
+def test_a_lambda_among_a_layers_options_resumes_from_another_line(tmp_path):
+    def here():
+        return classifier(layers.Dense(2, kernel_constraint=lambda w: ops.clip(w, -1, 1)))
+
+    def there():
+        return classifier(layers.Dense(2, kernel_constraint=lambda w: ops.clip(w, -1, 1)))
+
+    def edited():
+        return classifier(layers.Dense(2, kernel_constraint=lambda w: ops.clip(w, -1, 2)))
+
+    train(fed_avg(here), 0).save(tmp_path)
+    assert train(fed_avg(there), 0, checkpoint_dir=tmp_path).rounds == 0
+    with pytest.raises(ValueError, match=r"constraints computed with 1, and now 2"):
+        train(fed_avg(edited), 0, checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="in Dense layer 1, units was 2 and is now 5"):
+        train(fed_avg(lambda: classifier(layers.Dense(5))), 0, checkpoint_dir=tmp_path)
+
+
 def test_after_an_upgrade_another_graph_continues_and_an_edit_does_not(tmp_path, monkeypatch):
     train(fed_avg(reading_in_model_fn, "python"), checkpoint_dir=tmp_path)
     environment, call = training.environment, layers.Dense.call
@@ -333,6 +351,32 @@ def test_a_variable_that_a_callback_assigns_resumes_exactly_or_with_a_warning(re
     assert annealed(2, 0.5, tmp_path).fingerprint == annealed(2, 1.0).fingerprint
     with pytest.warns(UserWarning, match=f"{reader}( reads)? keeps state"):
         annealed(3, 1.0, tmp_path)
+
+
+def test_a_teacher_that_is_made_anew_is_followed_or_refused():
+    def new_teacher(start):
+        return keras.Sequential([keras.Input((3,)), layers.Dense(3, kernel_initializer=start)])
+
+    class Distil(keras.Loss):
+        def call(self, y, logits):
+            return ops.mean((getattr(self, "teacher", CELL.teacher)(logits) - logits) ** 2, -1)
+
+    def model_fn(holds):
+        model, loss = classifier(), Distil()
+        if holds:
+            loss.teacher = CELL.teacher
+        model.compile(loss=loss)
+        return model
+
+    CELL.teacher = new_teacher("ones")
+    reading, holding = fed_avg(lambda: model_fn(False)), fed_avg(lambda: model_fn(True))
+    first = train(reading).fingerprint
+    assert train(holding).fingerprint == first
+    CELL.teacher = new_teacher("zeros")
+    fresh = train(fed_avg(lambda: model_fn(False)))
+    assert train(reading).fingerprint == fresh.fingerprint != first
+    with pytest.raises(ValueError, match="Build the process again"):
+        train(holding)
 
 
 def test_a_model_fn_that_was_defined_anew_and_never_built_is_pointed_out():

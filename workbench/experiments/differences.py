@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from workbench.experiments.settings import Settings
-from workbench.runtime import computation
+from workbench.runtime import building, computation
 from workbench.runtime.descriptions import listed
 
 _APART = ("model", "names", "recoded_test_data")
@@ -49,8 +49,16 @@ def in_model(old: Settings, new: Settings, same_keras: bool, same_libraries: boo
 
 def in_layers(old: Settings, new: Settings, same_keras: bool) -> list[str]:
     """The differences in what Keras tells of the layers, the loss and the metrics."""
-    a, b = (_without(model, _APART_IN_MODEL) for model in (old, new))
-    return [*map(str, _compare("model", a, b, shared_only=not same_keras))]
+    a, b = (building.plain(_without(model, _APART_IN_MODEL)) for model in (old, new))
+    classes = [name for name, _ in b["layers"]]
+
+    def layer(path: re.Match[str]) -> str:
+        name = classes[i := int(path[1])]
+        number = f" {classes[: i + 1].count(name)}" if classes.count(name) > 1 else ""
+        return f"in {name} layer{number}, "
+
+    found = map(str, _compare("model", a, b, shared_only=not same_keras))
+    return [re.sub(r"^model\.layers\[(\d+)\]\[1\]\.", layer, line) for line in found]
 
 
 def in_own_code(old: Settings, new: Settings) -> list[str]:

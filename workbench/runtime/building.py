@@ -161,7 +161,7 @@ def architecture(model: keras.Model) -> dict[str, Any]:
             "layers": [[type(layer).__name__, _settings(layer)] for layer in layers_of(model)],
             "shapes": [list(w.shape) for w in weights],
             **{
-                name: _plain(compiled[name])
+                name: plain(compiled[name])
                 for name in ("loss", "loss_weights", "metrics", "weighted_metrics")
             },
         }
@@ -171,19 +171,22 @@ def _settings(thing: Any) -> Any:
     if isinstance(thing, keras.Model):  # Its layers speak for it.
         return None
     try:
-        return _plain(thing.get_config())
-    except (NotImplementedError, TypeError, ValueError):  # It cannot be saved, but it can train.
+        return plain(thing.get_config())
+    except (NotImplementedError, OSError, TypeError, ValueError):  # It cannot be saved, but trains.
         return None
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A Keras config without names and bytecode, which differ between cells and between calls."""
     incidental = ("name", "module", "registered_name", "shared_object_id", "build_config", "code")
     if isinstance(value, Mapping):
         if value.get("class_name") in ("__numpy__", "__tensor__"):  # Such as pretrained vectors.
             return "array"
-        return {str(k): _plain(v) for k, v in value.items() if k not in incidental}
+        if value.get("class_name") == "__lambda__" and "value" in value["config"]:
+            value = {**value, "config": {"value": [None, *value["config"]["value"][1:]]}}
+        return {str(k): plain(v) for k, v in value.items() if k not in incidental}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, keras.Loss | keras.Metric):
         return [type(value).__name__, _settings(value)]
     if isinstance(value, str | int | float | None):

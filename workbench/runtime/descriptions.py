@@ -146,6 +146,8 @@ class _Walk:
         if self.variables is not None and hasattr(type(value), "assign_add"):
             self.variables.append(value)
             return {"class": "variable"}
+        if self.variables is not None and isinstance(value, keras.Layer):  # Such as a teacher.
+            self.variables.extend(value.weights)
         if content := (self.quick and _checksum(value)) or _content(value):
             return {"class": "data", "digest": content}
         if self.stateful and isinstance(value, _REMEMBERING) and not is_users(type(value)):

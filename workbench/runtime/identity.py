@@ -65,6 +65,9 @@ class Identity:
             return []  # Tracing would add a third to the start of a second run.
         for known in self.computations:
             if computation.has_graphs(model, known, modes):
+                states = functools.partial(computation.variable_states, known=known)
+                if model is not self._model and states(model) != states(self._model):
+                    return ["the model reads another variable, or another model's weights"]
                 continue
             now = computation.of(model, known["batch"])
             found = computation.differences(known, now, modes)

@@ -112,7 +112,7 @@ class PureModel:
         self.layout  # noqa: B018  (raises for a model without weights)
         model = building.build(self.model_fn, seed, self._example)
         if building.architecture(model) != self.architecture:
-            raise another_model([])
+            raise another_model(self.identity.differences(model))
         weights = ModelWeights.from_model(model)
         if check:
             self._unchecked = model
