@@ -153,4 +153,4 @@ def test_points_that_never_trained_are_not_called_best(process, rate, verdict):
     assert verdict in repr(found) and "Best" not in repr(found)
     assert "1e+35 diverged: every client was dropped as non-finite" in repr(found)
     assert found.best == {"client_learning_rate": 1e35}
-    assert "best" not in [line.get_label() for line in found.plot_grid().axes[0].lines]
+    assert [line.get_label() for line in found.plot_grid().axes[0].lines][1:] == ["never trained"]

@@ -50,9 +50,9 @@ def in_model(old: Settings, new: Settings, same_keras: bool, same_libraries: boo
 def in_layers(old: Settings, new: Settings, same_keras: bool) -> list[str]:
     """The differences in what Keras tells of the layers, the loss and the metrics."""
     a, b = (building.plain(_without(model, _APART_IN_MODEL)) for model in (old, new))
-    classes = [name for name, _ in b["layers"]]
 
     def layer(path: re.Match[str]) -> str:
+        classes = [name for name, _ in b["layers"]]
         name = classes[i := int(path[1])]
         number = f" {classes[: i + 1].count(name)}" if classes.count(name) > 1 else ""
         return f"in {name} layer{number}, "

@@ -6,14 +6,6 @@ from typing import Any
 CHOICES = ("return", "raise")
 
 
-class Interrupted(KeyboardInterrupt):
-    """An interrupt whose `result` is what the call would otherwise have returned."""
-
-    def __init__(self, message: str, result: Any = None) -> None:
-        super().__init__(message)
-        self.result = result
-
-
 def check(on_interrupt: Any) -> None:
     if on_interrupt not in CHOICES:
         raise ValueError(f"on_interrupt must be 'return' or 'raise', not {on_interrupt!r}.")
@@ -24,7 +16,10 @@ def report(on_interrupt: str, result: Any, done: str) -> None:
     if result.stopped != "interrupt":
         return
     if on_interrupt == "raise":
-        raise Interrupted(f"Interrupted after {done}, which this error's .result holds.", result)
+        # No subclass: only after this very class does Python tell the shell that it was Ctrl-C.
+        interrupt: Any = KeyboardInterrupt(f"Interrupted after {done}, which .result holds.")
+        interrupt.result = result
+        raise interrupt
     warnings.warn(
         f"Interrupted after {done}, so the result is incomplete. To have an interrupt end a "
         "script, pass on_interrupt='raise'.",

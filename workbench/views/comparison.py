@@ -82,14 +82,16 @@ def plot_grid(sweep: "Sweep", confidence: float) -> Picture:
         place = point[first] if numeric else [s is point[first] for s in settings].index(True)
         lines.setdefault(label, []).append((place, row["mean"], row["low"], row["high"], name))
     picture, ax = figure(size=(5.6 + _LEGEND_WIDTH * max(map(len, lines)), 3.3))
-    leaders, stars = [name for name in sweep._leaders() if not sweep._never_trained(name)], []
+    spots: dict[str, tuple[Any, Any]] = {}
     for label, points in lines.items():
         places, mean, low, high, names = zip(*sorted(points), strict=True)
         shade = color(label, lines)
         ax.plot(places, mean, "o-", ms=4, color=shade, label=plain(label))
         ax.vlines(places, low, high, color=shade, alpha=0.5)
-        stars += [(x, y) for x, y, name in zip(places, mean, names, strict=True) if name in leaders]
-    if stars:
+        spots |= {name: (x, y) for x, y, name in zip(places, mean, names, strict=True)}
+    if untrained := {name: spots[name] for name in spots if sweep._never_trained(name)}:
+        ax.plot(*zip(*untrained.values(), strict=True), "kx", ms=9, label="never trained")
+    if stars := [spots[name] for name in sweep._leaders() if name not in untrained]:
         label = "best" if len(stars) == 1 else "tied"
         ax.plot(*zip(*stars, strict=True), "k*", ms=13, mfc="none", label=label)
     if numeric and min(settings) > 0 and max(settings) >= 10 * min(settings):

@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 from workbench.algorithms.process import LearningProcess
 from workbench.data.checks import check_whole
 from workbench.data.federated import FederatedData
-from workbench.experiments.interrupts import Interrupted
 from workbench.experiments.run import Run
 from workbench.experiments.training import train
 
@@ -153,7 +152,9 @@ def _train_here(
             options["callbacks"] = [*options.get("callbacks", ()), advance]
             try:
                 done.append(train(process, data, **options, on_interrupt="raise"))
-            except Interrupted as interrupt:
+            except KeyboardInterrupt as interrupt:
+                if not hasattr(interrupt, "result"):  # It came before the first round.
+                    raise
                 done.append(interrupt.result)
                 return
             except Exception as error:
