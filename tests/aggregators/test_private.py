@@ -219,6 +219,8 @@ def test_cohorts_of_another_size_than_the_aggregators_are_warned_of(process):
     with pytest.warns(RuntimeWarning, match="has 3 clients.* 3 times as long"):
         for _ in range(5):
             process.next(state, [[problems.examples(2)]] * 3)
+    with pytest.warns(RuntimeWarning, match="has 10 clients.* 10 times as long"):
+        process.next(process.initialize(), [[problems.examples(2)]] * 10)
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         train(lambda *arguments: Poisson(0.2)(*arguments), 30)

@@ -230,24 +230,20 @@ def warn_of_non_finite(output: LearningProcessOutput, stacklevel: int = 3) -> bo
     return bool(bad)
 
 
-def cohort_size(privacy: Privacy | None, output: LearningProcessOutput) -> float:
+def cohort_size(privacy: Privacy, output: LearningProcessOutput) -> float:
     """How many clients were chosen. Too many are no fault as far as they sent nothing."""
-    chosen, used = (
-        len(output.metrics["clients"]["client"]),
-        sum(output.metrics["placement"].values()),
-    )
-    return min(chosen, max(used, privacy.clients_per_round)) if privacy else chosen
+    chosen = len(output.metrics["clients"]["client"])
+    used = sum(output.metrics["placement"].values())
+    return min(chosen, max(used, privacy.clients_per_round))
 
 
 def warn_of_cohorts(
-    privacy: Privacy | None, sizes: Sequence[float], last: bool = False, stacklevel: int = 3
+    privacy: Privacy, sizes: Sequence[float], last: bool = False, stacklevel: int = 3
 ) -> bool:
     """Warns if cohorts are not of a private aggregator's size, and says whether it did.
 
     Sizes may vary by chance, as under Poisson sampling. So they must be alike, or far off.
     """
-    if privacy is None:
-        return False
     expected, mean = privacy.clients_per_round, sum(sizes) / len(sizes)
     alike = (last or len(sizes) >= 5) and min(sizes) == max(sizes)
     if abs(mean - expected) <= (0.5 if alike else 4 * math.sqrt(expected / len(sizes))):

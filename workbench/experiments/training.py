@@ -172,7 +172,7 @@ def new_run(session: Session) -> Run:
 def _continue(run: Run, session: Session, rounds: int, callbacks: Sequence[Callback]) -> None:
     warned, sizes, privacy = False, [], session.site.programs.setup.privacy
     # The accountant has checked the cohorts of the samplers that it knows.
-    unchecked = bool(privacy) and not samplers.is_known(session.experiment.sampler)
+    unchecked = not samplers.is_known(session.experiment.sampler)
     try:
         while run.rounds < rounds and not run.stopped:
             output, record = session.advance(run.state, last=run.rounds + 1 == rounds)
@@ -180,7 +180,7 @@ def _continue(run: Run, session: Session, rounds: int, callbacks: Sequence[Callb
             run.state = output.state
             run.loop, run.loop_reason = session.site.choice
             warned = warned or warn_of_non_finite(output, stacklevel=4)
-            if unchecked:
+            if privacy and unchecked:
                 sizes.append(cohort_size(privacy, output))
                 unchecked = not warn_of_cohorts(privacy, sizes, run.rounds == rounds, stacklevel=4)
             answers = [callback(run) for callback in callbacks]

@@ -80,8 +80,10 @@ def of(model: keras.Model, spec: Tree) -> Computation:
 
 def has_graphs(model: keras.Model, known: Computation, modes: Sequence[str]) -> bool:
     """Whether the model has the known graphs. Unlike `of`, this runs nothing."""
+    if not known["graphs"]:
+        return False
     with _trying(model, known["batch"]) as args:
-        traced = _traced(model, *args) if known["graphs"] else None
+        traced = _traced(model, *args)
     return traced is not None and all(_digest(traced[m]) == known["graphs"][m] for m in modes)
 
 
