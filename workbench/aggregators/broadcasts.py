@@ -13,10 +13,6 @@ class CodedBroadcast(Distributor):
     codec: Codec
     _hparam_paths: ClassVar = {"bits": "codec.bits"}
 
-    @property
-    def hparams(self) -> tuple[str, ...]:
-        return ("bits",) if isinstance(self.codec, Quantizer) else ()
-
     def next(self, state: Tree, weights: Tree, key: Tensor) -> tuple[Tree, Tree]:
         return state, self.codec.round_trip(weights, key)
 

@@ -19,10 +19,6 @@ CENTERED_BOUND = AdaptiveBound(1.0, 0.5)
 class _CenteredClipping(BoundedStage):
     _hparam_paths: ClassVar = {"radius": "bound.limit"}
 
-    @property
-    def hparams(self) -> tuple[str, ...]:  # type: ignore[override]
-        return () if isinstance(self.bound, AdaptiveBound) else ("radius",)
-
     def initialize(self, specs: Tree) -> Tree:
         return super().initialize(specs) | {"center": trees.leaves(trees.zeros_like(specs))}
 

@@ -17,10 +17,6 @@ class _Compression(Stage):
     codec: Codec
     _hparam_paths: ClassVar = {"bits": "codec.bits"}
 
-    @property
-    def hparams(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("bits",) if isinstance(self.codec, Quantizer) else ()
-
     def encode(self, state: Tree, value: Tree, sender: Sender) -> Message:
         own, sender = split(sender)
         return self.inner.encode(state, self.codec.round_trip(value, own.key), sender)

@@ -48,10 +48,6 @@ class _Clipping(_Limit):
     measured = ("clipping_norm", "num_clipped")
     _hparam_paths: ClassVar = {"clip": "bound.limit"}
 
-    @property
-    def hparams(self) -> tuple[str, ...]:  # type: ignore[override]
-        return () if isinstance(self.bound, AdaptiveBound) else ("clip",)
-
     def limit(self, value: Tree, bound: Tensor) -> tuple[Tree, Tensor]:
         norm = trees.norm(value)
         return bounds.clipped(value, norm, bound), norm

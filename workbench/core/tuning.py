@@ -4,6 +4,7 @@ Those objects never change. To use other values, a round works with copies that 
 on the host, and tensors in compiled code, which so serves every value.
 """
 
+import contextlib
 import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,10 +26,12 @@ def paths(parts: Iterable[tuple[str, Path, Any]], taken: Iterable[str]) -> dict[
 
 
 def _of(part: Any) -> Iterator[tuple[str, Path]]:
+    """Its `hparams`, and those of `_hparam_paths` that it has: only a quantizer has bits."""
     names = getattr(part, "hparams", ())
-    for name in names if isinstance(names, tuple) else ():
-        path = tuple(str(getattr(part, "_hparam_paths", {}).get(name, name)).split("."))
-        if hasattr(part, path[0]):
+    fields = {name: name for name in names} if isinstance(names, tuple) else {}
+    for name, dotted in (fields | getattr(part, "_hparam_paths", {})).items():
+        with contextlib.suppress(AttributeError):
+            get(part, path := tuple(str(dotted).split(".")))
             yield name, path
     if (inner := getattr(part, "inner", None)) is not None:
         yield from ((name, ("inner", *path)) for name, path in _of(inner))
