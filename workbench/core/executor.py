@@ -105,7 +105,8 @@ class Executor:
     ) -> BlockResult:
         """The task on each participant. Under `auto`, what XLA cannot compile runs without it."""
         loop, auto = loop or self.loop.name, self.cache.setup.loop == "auto"
-        if task in (tasks.count_examples, tasks.send) and loop != "python":
+        alone = task is tasks.send and not self.cache.setup.streams
+        if (alone or task is tasks.count_examples) and loop != "python":
             loop = "while"
         elif auto and loop == "xla" and task in (tasks.evaluate, tasks.classify, tasks.personalise):
             loop = "while"  # Scoring gains too little from XLA to repay compiling.
@@ -220,7 +221,8 @@ class Executor:
         if self.block_width:
             return self.block_width
         setup = self.cache.setup
-        trains = task is tasks.hold or (setup.streams and task in (tasks.prepare, tasks.update))
+        sends = task in (tasks.prepare, tasks.update, tasks.send)
+        trains = task is tasks.hold or (setup.streams and sends)
         scores = task in (tasks.evaluate, tasks.poll, tasks.count_examples)
         if not (trains or scores):  # The others keep a large result for each.
             return 1
