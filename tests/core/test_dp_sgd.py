@@ -8,8 +8,11 @@ import pytest
 from keras import layers
 from numpy_network import DATA, LR, START, assert_close
 from problems import LOOPS, classifier, examples, flat, sgd
+from scipy import special
 
 import workbench as wb
+from workbench.backend import engine
+from workbench.backend.quantiles import normal_quantiles
 from workbench.loops import poisson
 from workbench.loops.sources import Participant
 from workbench.model import row_gradients
@@ -62,6 +65,12 @@ def test_the_noise_has_its_size_in_each_step_and_for_each_client(process):
     draws = np.concatenate([noise(seed) for seed in range(40)])
     expected = LR / 4 * np.sqrt(4) * np.hypot(7, 10) / 17  # Four steps, in a mean of two clients.
     assert draws.std() == pytest.approx(expected, rel=0.05) and abs(draws.mean()) < expected / 10
+
+
+def test_every_possible_draw_of_noise_is_the_normal_quantile():
+    u = (np.arange(2**23) + 0.5) / 2**23
+    found = engine.compiled(normal_quantiles, xla=True)(u.astype("float32"))
+    np.testing.assert_allclose(found, special.ndtri(u), rtol=2e-6)
 
 
 def test_each_row_is_drawn_by_itself_with_its_rate():

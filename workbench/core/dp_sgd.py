@@ -1,12 +1,12 @@
 """DP-SGD on the clients (Abadi et al., 2016): its settings, and the gradient of one step."""
 
 import dataclasses
-import math
 from typing import Any
 
 from keras import ops
 
 from workbench.backend import Tensor, Tree, engine, keys, trees
+from workbench.backend.quantiles import normal_quantiles
 from workbench.checks import check_number
 from workbench.loops.batches import ClientBatches
 from workbench.loops.variants import Loop
@@ -172,5 +172,5 @@ class PrivateGradient:
 
 
 def _normal(key: Tensor, size: int) -> Tensor:
-    """From one word each, where `keys.normal` takes two. The noise is most of a step's time."""
-    return math.sqrt(2) * ops.erfinv(2 * keys.uniform(key, (size,)) - 1)
+    """Faster than `keys.normal`, which matters since the noise is half of a small step's time."""
+    return normal_quantiles(keys.uniform(key, (size,)))
