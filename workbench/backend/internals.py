@@ -105,7 +105,7 @@ _RANDOM_MODULES = (  # Where initialisers get their seeds, from Python's `random
 )
 
 # TensorFlow.
-call_flat = _Attribute("_call_flat")  # With the public call, digits take 1.2 times as long.
+call_flat = _Attribute("_call_flat")  # With the public call, digits take 1.3 times as long.
 shape_tuple = _Attribute("_shape_tuple")  # Likewise: `shape` builds an object for each tensor.
 xla_context = _function("tensorflow:__internal__.get_enclosing_xla_context")  # Is XLA compiling?
 _XLA = "tensorflow.compiler.tf2xla.python.xla"

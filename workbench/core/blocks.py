@@ -137,7 +137,7 @@ def capacity(states: Sequence[Tree], kept: int = 0) -> int:
     """How many clients with these states a call can take, if each returns `kept` more numbers.
 
     It takes a state for each of them, in a stack, so the states must be alike and not too large.
-    One at a time, clients with a local layer take twice as long.
+    One at a time, clients with a local layer take 1.5 times as long.
     """
     flat = [*map(trees.flatten, {id(state): state for state in states}.values())]
     if not kept and not any(leaves for leaves, _ in flat):

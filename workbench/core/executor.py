@@ -35,7 +35,7 @@ Block = Sequence[Participant]
 
 _AS_BEFORE = "its earlier rounds used this loop. A new run would use XLA, which is faster"
 # Where all rows stay on the device, so many blocks share one table of batches. Without that, a
-# round on the digits takes 1.2 times as long.
+# round on the digits takes 1.1 times as long.
 _LOADED_TOGETHER = 8
 
 
@@ -207,7 +207,7 @@ class Executor:
         return blocks.split(participants, steps, num_weights)
 
     def _threads(self, loop: str) -> int:
-        """One for each core. On two cores, mlp takes at least 1.5 times as long with one."""
+        """One for each core. On two cores, mlp takes 1.6 times as long with one."""
         # A stateful op's draws would depend on which thread came first.
         if loop == "python" or not self.model_check or self.stateful_operations:
             return 1
@@ -215,7 +215,7 @@ class Executor:
         return max(min(cores, blocks.MOST_BLOCKS), len(self.devices))
 
     def _capacity(self, task: Task, loop: str, dealt: list[Block]) -> int:
-        """How many clients a call takes. With 1, the logreg benchmark takes 6 times as long."""
+        """How many clients a call takes. With 1, the logreg benchmark takes 8 times as long."""
         if not choice.uses_xla(loop):
             return 1
         if self.block_width:

@@ -217,7 +217,7 @@ class FederatedData:
             state.update(f" version {self.version!a}".encode())
             return state.hexdigest()[:32]
         # The arrays may be the caller's, and change. A checksum tells. With a hash each time, a
-        # second run would take 1.5 times as long to start.
+        # second run would take 1.7 times as long to start.
         checksums = [*map(zlib.crc32, self._pieces())]
         if checksums != self._digested[0]:
             for piece in self._pieces():

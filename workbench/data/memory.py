@@ -27,7 +27,7 @@ def taken(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
 def joined(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     """The arrays end to end, aligned. If they lie so already, that memory is viewed.
 
-    With a copy, a second run on 60,000 images would take 1.7 times as long to start.
+    With a copy, a second run on 60,000 images would take 1.6 times as long to start.
     """
     shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
     if lie_joined(arrays, dtype):

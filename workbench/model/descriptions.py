@@ -245,7 +245,7 @@ def _checksum(value: Any) -> str | None:
 def _is_only_measured(name: str, value: Any, steps: list[tuple[str, Any]]) -> bool:
     """Whether code reads an array or a table only as `len(name)` or `name.shape`.
 
-    Its content then needs no checksum, with which a second run takes 1.7 times as long to start.
+    Its content then needs no checksum, with which a second run takes 1.6 times as long to start.
     """
     if not isinstance(value, np.ndarray | pd.Series | pd.DataFrame):
         return False

@@ -29,7 +29,7 @@ def _is_tiled(layer: keras.Layer) -> bool:
 
 
 def pool(layer: keras.Layer, inputs: Tensor) -> Tensor:
-    """Max pooling with a cheaper gradient. Without it, LeNet takes 1.2 times as long."""
+    """Max pooling with a cheaper gradient. Without it, LeNet takes 1.3 times as long."""
     if None in inputs.shape[1:]:
         return type(layer).call(layer, inputs)
     return engine.max_pool(inputs, layer.pool_size)
@@ -41,7 +41,7 @@ def _is_narrow(layer: keras.Layer) -> bool:
 
 
 def dense(layer: keras.Layer, inputs: Tensor, training: bool | None = None) -> Tensor:
-    """A layer of few units on wide inputs. Without it, logreg takes 1.3 times as long."""
+    """A layer of few units on wide inputs. Without it, logreg takes 1.2 times as long."""
     is_sparse = hasattr(inputs, "indices") or hasattr(inputs, "values")  # Or ragged.
     if is_sparse or len(inputs.shape) != 2 or inputs.dtype != "float32":
         return type(layer).call(layer, inputs, training)
@@ -51,7 +51,7 @@ def dense(layer: keras.Layer, inputs: Tensor, training: bool | None = None) -> T
 
 
 def convolve(layer: keras.Layer, inputs: Tensor, kernel: Tensor) -> Tensor:
-    """A small convolution as one matrix product. Without it, LeNet takes 3 times as long.
+    """A small convolution as one matrix product. Without it, LeNet takes 1.6 times as long.
 
     Inside a loop XLA computes a convolution's gradients element by element. But each row of the
     output is a linear function of the few input rows under the kernel, through a banded matrix that
