@@ -33,7 +33,8 @@ class PrivateMean(base.UnweightedAggregationFactory):
 
     @property
     def hparams(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("noise_multiplier", *["count_stddev"] * (self.count_stddev is not None))
+        count = () if self.count_stddev is None else ("count_stddev",)
+        return "noise_multiplier", *count
 
     @property
     def privacy(self) -> Privacy:

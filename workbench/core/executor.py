@@ -105,7 +105,7 @@ class Executor:
     ) -> BlockResult:
         """The task on each participant. Under `auto`, what XLA cannot compile runs without it."""
         loop, auto = loop or self.loop.name, self.cache.setup.loop == "auto"
-        alone = task is tasks.send and not self.cache.setup.streams
+        alone = task is tasks.send and not self.cache.setup.streams  # A call for each client.
         if (alone or task is tasks.count_examples) and loop != "python":
             loop = "while"
         elif auto and loop == "xla" and task in (tasks.evaluate, tasks.classify, tasks.personalise):
