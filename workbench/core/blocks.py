@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from workbench import arithmetic
+from workbench.aggregators import Message
 from workbench.backend import Tree, engine, trees
 from workbench.backend.protocol import Function
 from workbench.core.tasks import TaskOutput
@@ -63,6 +64,17 @@ class BlockResult(NamedTuple):
         """The one report of a result that is `in_order_of` its participants."""
         (report,) = self.reports
         return report
+
+    @property
+    def totals(self) -> dict[str, Message]:
+        """The clients' messages taken together, for each slot's aggregator to decode."""
+        summed, stacked = self.summed["messages"], self.stacked("messages")
+        return {slot: Message(total, stacked[slot]) for slot, total in summed.items()}
+
+    def stacked(self, name: str) -> Tree:
+        """Something that each client has kept, along a first axis."""
+        each = [kept[name] for kept in self.kept]
+        return trees.map(lambda *x: engine.stacked(x), *each) if trees.leaves(each[0]) else each[0]
 
     def in_order_of(self, participants: Sequence[Participant]) -> "BlockResult":
         """The clients as they were given, and not as they were dealt to blocks."""

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.aggregators import Message
 from workbench.backend import Tree, engine, keys, trees
 from workbench.core import blocks, rates, reports, server, tasks
 from workbench.core.asynchronous import Asynchronous, staleness_weight
@@ -57,7 +56,7 @@ class Round:
     ) -> None:
         self.executor, self.state, self.doubts = executor, state, list[str]()
         self.setup, self.number = executor.cache.setup, state.round + 1
-        weights, key = self.setup.model.layout.split(state.weights), self._key("clients")
+        weights, key = self.setup.model.layout.split(state.weights), self.key("clients")
         algorithm = rates.scheduled(self.setup, state.algorithm, state.round)
         hparams = trees.map(np.float32, state.hparams)
         facts = np.int32(0), np.int32(self.number), executor.source.mean_examples, hparams
@@ -66,7 +65,7 @@ class Round:
         # Clients get the server's very weights, unless a distributor compresses them.
         self.distributor, received = state.distributor, weights.shared
         if distribute := executor.cache.distribute:
-            sent = distribute(state.distributor, weights.shared, self._key("broadcast"), hparams)
+            sent = distribute(state.distributor, weights.shared, self.key("broadcast"), hparams)
             self.distributor, received = sent
         self.sent = self.held._replace(
             weights=self.held.weights._replace(shared=received), cohort_size=np.int32(1)
@@ -176,8 +175,8 @@ class Round:
         result = self.executor.run(tasks.prepare, broadcast, participants)
         if not self._all_usable(participants, result):
             return None
-        decode, key = self.executor.cache.decode, self._key("server")
-        earlier = decode(broadcast.aggregators, _totals(result), key, broadcast.hparams)
+        decode, key = self.executor.cache.decode, self.key("server")
+        earlier = decode(broadcast.aggregators, result.totals, key, broadcast.hparams)
         means = {slot: aggregate.result for slot, aggregate in earlier.items()}
         return broadcast._replace(state=broadcast.state | means), earlier
 
@@ -205,7 +204,7 @@ class Round:
     def traffic(self) -> Traffic:
         return Traffic.of(self.setup.tuned(self.state.hparams), self.held)
 
-    def _key(self, purpose: str) -> np.ndarray:
+    def key(self, purpose: str) -> np.ndarray:
         return keys.derive(self.state.seed, purpose, self.number)
 
     @property
@@ -243,10 +242,10 @@ class Round:
             if self.graph:
                 new, clients = self._mixed(self.graph, clients, self._present)
             else:
-                totals = _totals(result) if result else server.no_messages(self.setup, held)
+                totals = result.totals if result else server.no_messages(self.setup, held)
                 statistics: Tree = result.summed["statistics"] if result else ([], np.float32(1))
-                uploads = (_stacked(result, "uploads") or None) if result else None
-                finish, key = self.executor.cache.finish, self._key("server")
+                uploads = (result.stacked("uploads") or None) if result else None
+                finish, key = self.executor.cache.finish, self.key("server")
                 new = finish(held, earlier, totals, statistics, uploads, key)
         by_role = held.weights._replace(shared=new.shared, statistics=new.statistics)
         state = self.state._replace(
@@ -319,17 +318,6 @@ def _status(trip: Trip, is_empty: bool) -> str:
     if is_empty or not trip.fraction:
         return "empty" if is_empty else "dropped"
     return "late" if trip.late else "straggler" if trip.fraction < 1 else "ok"
-
-
-def _totals(result: BlockResult) -> dict[str, Message]:
-    summed, stacked = result.summed["messages"], _stacked(result, "messages")
-    return {slot: Message(total, stacked[slot]) for slot, total in summed.items()}
-
-
-def _stacked(result: BlockResult, name: str) -> Tree:
-    """Something that each client has kept, along a first axis."""
-    each = [kept[name] for kept in result.kept]
-    return trees.map(lambda *x: engine.stacked(x), *each) if trees.leaves(each[0]) else each[0]
 
 
 def _plain(value: Tree) -> Any:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from workbench.aggregators import AggregationFactory, Message, stages
-from workbench.backend import Tree, keys, trees
+from workbench.backend import Tree, trees
 from workbench.core import tasks
 from workbench.core.blocks import BlockResult
 from workbench.experiments.attacks.inversion_evidence import Evidence, flattened
@@ -126,20 +126,15 @@ def _decoded(
     within: "RoundReplay", aggregator: AggregationFactory, result: BlockResult, is_noisy: bool
 ) -> list[np.ndarray]:
     """What the messages say about the weights, by the aggregator's own `decode`."""
-    each = [kept["messages"]["model"] for kept in result.kept]
-    stacked = trees.map(lambda *x: np.stack(x), *each)
-    total, like = Message(result.summed["messages"]["model"], stacked), within.broadcast.weights
-    key = keys.derive(within.state.seed, "server", within.round.number)
+    total, state = result.totals["model"], within.broadcast.aggregators["model"]
+    key = tasks.slot_key(within.setup, within.round.key("server"), "model")
 
     def decode(message: Message) -> list[np.ndarray]:
-        state, own = (
-            within.broadcast.aggregators["model"],
-            tasks.slot_key(within.setup, key, "model"),
-        )
-        return _floats(aggregator.decode(state, message, own).result)
+        return _floats(aggregator.decode(state, message, key).result)
 
-    alone, shapes = _floats(each[0]), [tuple(w.shape) for w in like.shared]
-    if len(each) == 1 and not is_noisy and [x.shape for x in alone] == shapes:
+    alone = _floats(result.kept[0]["messages"]["model"])
+    shapes = [tuple(w.shape) for w in within.broadcast.weights.shared]
+    if len(result.ids) == 1 and not is_noisy and [x.shape for x in alone] == shapes:
         update = alone  # A rule such as Krum gets each update as it is, and decodes no single one.
     elif aggregator.privacy and not is_noisy:  # The same key gives the same noise.
         update = [
