@@ -183,6 +183,18 @@ def test_a_robust_rule_gets_each_update_and_an_attackers_as_it_was_forged():
         np.testing.assert_allclose(flat(evidence(run, client).update), sent, atol=1e-7)
 
 
+@pytest.mark.filterwarnings("error:Mixing needs")
+def test_what_the_server_does_after_mixing_hides_nothing_from_it():
+    on_server = aggregators.nearest_neighbor_mixing(aggregators.clipping(aggregators.mean(), 1e-3))
+    options = {"model_aggregator": aggregators.zeroing(on_server), "loop": "python"}
+    weighted = wb.algorithms.build_weighted_fed_avg(relu_model, sgd(0.1), **options)
+    run = trained(weighted, clients((3, 4, 2)))
+    seen, sent = evidence(run), flat(list(run.replay(1, 0).update.values()))
+    assert np.linalg.norm(sent) > 1e-2
+    np.testing.assert_allclose(flat(seen.update), sent, atol=1e-7)
+    assert seen.words.endswith("in 1 step, after zeroing")
+
+
 def test_a_secure_sum_shows_the_total_and_not_whose_rows_are_whose():
     secure = process(aggregator=aggregators.secure_sum(MEAN, 1.0))
     rows = [examples(3, 0), examples(3, 2)]

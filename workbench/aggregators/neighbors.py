@@ -17,7 +17,7 @@ from workbench.checks import check_number, warn
 
 
 @dataclasses.dataclass(frozen=True)
-class _NeighborMixing(Stage):
+class NeighborMixing(Stage):
     num_attackers: int
 
     streams = False
@@ -96,12 +96,12 @@ def _traced_back(columns: dict[str, Tensor], near: np.ndarray) -> dict[str, Tens
     return columns
 
 
-class WeightedNeighborMixing(_NeighborMixing, base.WeightedAggregationFactory):
+class WeightedNeighborMixing(NeighborMixing, base.WeightedAggregationFactory):
     def encode(self, state: Tree, value: Tree, sender: Sender) -> Message:
         return Message(stacked=cohort.WeightedValue(value, sender.weight))
 
 
-class UnweightedNeighborMixing(_NeighborMixing, base.UnweightedAggregationFactory):
+class UnweightedNeighborMixing(NeighborMixing, base.UnweightedAggregationFactory):
     def encode(self, state: Tree, value: Tree, sender: Sender) -> Message:
         return Message(stacked=value)
 

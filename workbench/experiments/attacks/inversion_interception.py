@@ -1,5 +1,6 @@
 """What a server sees of one client's work in a replayed round, kept apart from the truth."""
 
+import itertools
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,8 @@ import keras
 import numpy as np
 
 from workbench.aggregators import AggregationFactory, Message, stages
+from workbench.aggregators.cohort import WeightedValue
+from workbench.aggregators.neighbors import NeighborMixing
 from workbench.backend import Tree, trees
 from workbench.core import tasks
 from workbench.core.blocks import BlockResult
@@ -42,7 +45,8 @@ def intercept(work: "ClientReplay", before_noise: bool) -> tuple[Evidence, Truth
 
     batches = _batches(work, [*senders.values()])
     count = len(np.unique(np.concatenate(batches)))
-    applied = [_name(stage) for stage in stages(aggregator) if hasattr(stage, "inner")]
+    on_client = itertools.takewhile(lambda s: not isinstance(s, NeighborMixing), stages(aggregator))
+    applied = [_name(stage) for stage in on_client if hasattr(stage, "inner")]
     applied = ["DP-SGD"] * bool(setup.client_privacy) + [n for n in applied if n != "secure sum"]
     words += f", from {'about ' * bool(setup.client_privacy)}{_some(count, 'row')}"
     words += f" in {_some(len(batches), 'step')}" + f", after {' and '.join(applied)}" * bool(
@@ -132,7 +136,8 @@ def _decoded(
     def decode(message: Message) -> list[np.ndarray]:
         return _floats(aggregator.decode(state, message, key).result)
 
-    alone = _floats(result.kept[0]["messages"]["model"])
+    first = result.kept[0]["messages"]["model"]
+    alone = _floats(first.value if isinstance(first, WeightedValue) else first)
     shapes = [tuple(w.shape) for w in within.broadcast.weights.shared]
     if len(result.ids) == 1 and not is_noisy and [x.shape for x in alone] == shapes:
         update = alone  # A rule such as Krum gets each update as it is, and decodes no single one.
