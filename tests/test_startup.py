@@ -3,12 +3,17 @@
 import os
 import subprocess
 import sys
+import types
+import warnings
 
+import keras
+import numpy as np
 import pytest
 
 from workbench import startup
 
 pytestmark = pytest.mark.skipif(not startup.has_avx2(), reason="oneDNN is left to TensorFlow here")
+DEFAULT = "0" if startup.onednn_errs() else "1"
 RECORDED = """
 from workbench.backend.environment import environment
 print(environment("CPU:0")["onednn"], os.environ["TF_ENABLE_ONEDNN_OPTS"], "jax" in sys.modules)
@@ -24,18 +29,51 @@ def python(code, **variables):
 
 @pytest.mark.parametrize(
     ("variables", "switch"),
-    [({}, "1"), ({"TF_ENABLE_ONEDNN_OPTS": "0"}, "0"), ({"WORKBENCH_ARITHMETIC": "1"}, "None")],
+    [
+        ({}, DEFAULT),
+        ({"TF_ENABLE_ONEDNN_OPTS": "0"}, "0"),
+        ({"WORKBENCH_ARITHMETIC": "1"}, "0" if startup.onednn_errs() else "None"),
+    ],
 )
 def test_onednn_is_on_unless_the_user_has_chosen(variables, switch):
     done = python("import workbench; print(os.getenv('TF_ENABLE_ONEDNN_OPTS'))", **variables)
     assert done.stdout.split() == [switch]
 
 
+@pytest.mark.parametrize(
+    ("version", "flags", "errs"),
+    [
+        ("2.20.0", "avx2 avx512f", True),
+        ("2.21.0", "avx2 avx512f", True),
+        ("2.21.0", "avx2", False),
+        ("2.22.0", "avx2 avx512f", False),
+    ],
+)
+def test_onednn_is_off_where_it_errs_and_else_warned_of(version, flags, errs, monkeypatch):
+    found = [types.SimpleNamespace(version=version)]
+    monkeypatch.setattr(startup.importlib.metadata, "distributions", lambda name: found)
+    monkeypatch.setattr(startup, "processor", lambda entry: flags)
+    monkeypatch.setattr(startup, "os", types.SimpleNamespace(environ={}, name="nt"))
+    monkeypatch.setattr(startup, "sys", types.SimpleNamespace(modules={}))
+    startup.prepare()
+    assert startup.os.environ[startup.ONEDNN] == ("0" if errs else "1")
+    assert startup.onednn_helps() != errs
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        startup.check_onednn(False)
+        startup.check_onednn(True)
+    assert ["wrong numbers" in str(w.message) for w in caught] == [True] * errs
+
+
+def test_a_dense_layer_is_right_on_the_shape_at_which_onednn_errs():
+    x, dense = np.random.default_rng(0).normal(size=(32, 1, 7, 16)), keras.layers.Dense(10)
+    np.testing.assert_allclose(dense(x), x @ dense.get_weights()[0], atol=1e-5)
+
+
 @pytest.mark.slow
 def test_tensorflow_then_starts_and_compiles_in_silence_and_without_jax():
     compiles = "import tensorflow as tf; tf.function(tf.sin, jit_compile=True)(tf.ones(2))"
     done = python(f"import workbench, keras{RECORDED}{compiles}; import jax")
-    assert (done.stdout.split(), done.stderr) == (["1", "1", "False"], "")
+    assert (done.stdout.split(), done.stderr) == ([DEFAULT, DEFAULT, "False"], "")
 
 
 @pytest.mark.slow

@@ -8,11 +8,13 @@ in force.
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -30,12 +32,14 @@ _SET_LOG_LEVEL = "_ZN4absl12lts_2025012714SetMinLogLevelENS0_18LogSeverityAtLeas
 
 
 def prepare() -> None:
-    """oneDNN is on for Linux with AVX2, unless the user has chosen or it is too late."""
+    """oneDNN is on where it helps and off where it errs, unless the user or an import was first."""
     # TensorFlow's C++ log is noise in a notebook; its errors still arrive as exceptions.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if "tensorflow" in sys.modules:
         return
-    if arithmetic.VERSION > 1 and has_avx2():
+    if onednn_errs():
+        os.environ.setdefault(ONEDNN, "0")
+    elif arithmetic.VERSION > 1 and has_avx2():
         os.environ.setdefault(ONEDNN, "1")
     # On Windows a notebook does not show the notice, and a console objects to being redirected.
     if os.name != "nt":
@@ -45,6 +49,33 @@ def prepare() -> None:
 def has_avx2() -> bool:
     """Whether this is Linux, on a processor with the vector instructions that oneDNN gains by."""
     return "avx2" in processor("flags").split()
+
+
+def onednn_errs() -> bool:
+    """Whether its AVX-512 product of an (a, 1, b, c) tensor and a matrix would corrupt memory.
+
+    See https://github.com/tensorflow/tensorflow/issues/117700. Holding it to AVX2 is no cure, for
+    convolutions in bfloat16 then fail.
+    """
+    names = "tensorflow", "tensorflow-cpu"
+    found = (d.version for name in names for d in importlib.metadata.distributions(name=name))
+    return "avx512f" in processor("flags") and any(v.startswith(("2.20.", "2.21.")) for v in found)
+
+
+def onednn_helps() -> bool:
+    return has_avx2() and not onednn_errs()
+
+
+def check_onednn(is_on: bool) -> None:
+    if is_on and onednn_errs():
+        warnings.warn(
+            "oneDNN is on, and with this TensorFlow on this processor it can crash or give wrong "
+            "numbers, as in a Dense layer on inputs of shape (rows, 1, width, channels). Install "
+            f"TensorFlow 2.22, or restart Python with {ONEDNN} unset, and import workbench before "
+            "Keras or TensorFlow.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 @functools.cache

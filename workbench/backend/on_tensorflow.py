@@ -33,6 +33,7 @@ from workbench.data.memory import ALIGNMENT
 NAME, ALWAYS_XLA, READS_VARIABLES = "tensorflow", False, True
 ONEDNN = bool(internals.uses_onednn())
 os.environ[startup.ONEDNN] = str(int(ONEDNN))  # So that workers started from here compute alike.
+startup.check_onednn(ONEDNN)
 gpu.prepare_tensorflow(tf)
 COMPILE_ERRORS: tuple[type[Exception], ...] = (
     tf.errors.InvalidArgumentError,

@@ -151,7 +151,7 @@ def devices() -> Iterator[Finding]:
         )
         yield Finding("GPU", "NVIDIA's driver is here, but no GPU is in use", hint=hint)
     is_on, backend = found["onednn"] == "1", found["backend"]
-    could_be = backend == "tensorflow" and not is_on and startup.has_avx2()
+    could_be = backend == "tensorflow" and not is_on and startup.onednn_helps()
     hint = f"Convolutions are faster with {startup.ONEDNN}=1." * could_be
     yield Finding("CPU kernels", "oneDNN" if is_on else f"{backend}'s own, not oneDNN", hint=hint)
 

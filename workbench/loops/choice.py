@@ -119,7 +119,8 @@ def _by_rule(model: ModelCheck, shapes: BatchShapes, device: str) -> LoopChoice:
     operations = model.survey.operations
     if any("Conv" in op and "Convert" not in op for op in operations) and device.startswith("CPU"):
         reason = "its convolutions are slow in an XLA loop on a CPU"
-        return LoopChoice("while", reason + (not engine.ONEDNN and startup.has_avx2()) * _NO_ONEDNN)
+        could_be_faster = not engine.ONEDNN and startup.onednn_helps()
+        return LoopChoice("while", reason + could_be_faster * _NO_ONEDNN)
     if model.other_draws:
         return LoopChoice(
             "while",
